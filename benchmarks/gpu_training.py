@@ -17,16 +17,16 @@ from plain_loop import encoded, network_of, plain_rows_per_second, table
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import dask_strata as ds
-from dask_strata.learning.batches import Batch, as_batch
-from dask_strata.learning.contracts import Hooks, Plan
-from dask_strata.learning.group import Group
-from dask_strata.learning.network import Network
-from dask_strata.learning.recipe import choose_recipe
-from dask_strata.learning.replay import replaying
-from dask_strata.learning.rows import HeldBuckets, Shape
-from dask_strata.learning.state import State
-from dask_strata.learning.step import Step
-from dask_strata.learning.training import train
+from dask_strata.learning.data.batches import Batch, as_batch
+from dask_strata.learning.data.rows import HeldBuckets, Shape
+from dask_strata.learning.nn.network import Network
+from dask_strata.learning.runtime.group import Group
+from dask_strata.learning.runtime.replay import replaying
+from dask_strata.learning.train.contracts import Hooks, Plan
+from dask_strata.learning.train.loop import train
+from dask_strata.learning.train.recipe import choose_recipe
+from dask_strata.learning.train.state import State
+from dask_strata.learning.train.step import Step
 
 BATCH, SMALL_BATCH = 4096, 1024
 

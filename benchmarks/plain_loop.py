@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from dask_strata.learning.batches import Batch, as_batch
-from dask_strata.learning.network import Network
-from dask_strata.learning.rows import TOP_RANK, Rows
+from dask_strata.learning.data.batches import Batch, as_batch
+from dask_strata.learning.data.rows import TOP_RANK, Rows
+from dask_strata.learning.nn.network import Network
 
 
 def table(n_rows, n_features, n_classes):

@@ -4,17 +4,17 @@ from collections.abc import Hashable, Mapping
 
 import numpy as np
 
+from dask_strata.columns.ragged import Floats
+from dask_strata.columns.types import Keys
 from dask_strata.graphs import run
 from dask_strata.graphs.layers import Layer, then, tree
 from dask_strata.graphs.sketching import Weighted
 from dask_strata.partition import Partition
-from dask_strata.sketches import exact_bins, methods
-from dask_strata.sketches.brackets import Brackets, advance, next_pass
+from dask_strata.sketches.exact import bin_search, methods
+from dask_strata.sketches.exact.brackets import Brackets, advance, next_pass
+from dask_strata.sketches.exact.tally import Request, Tally, combine_tallies, tally
 from dask_strata.sketches.leaf import read_weights
-from dask_strata.sketches.ragged import Floats
 from dask_strata.sketches.summary import Summary
-from dask_strata.sketches.tally import Request, Tally, combine_tallies, tally
-from dask_strata.sketches.types import Keys
 
 
 def _leaf(partition: Partition, request: Request, weights: tuple[int, Hashable] | None) -> Tally:
@@ -57,7 +57,7 @@ def quantiles_by_passes(
 
 def summary_for_bins(data: Weighted, summary: Summary, n_bins: int) -> Summary:
     """`summary` with exact entries, at ranks that do not depend on the partitioning."""
-    search = exact_bins.Search(summary, n_bins)
+    search = bin_search.Search(summary, n_bins)
     while ranks := search.wanted_ranks():
         for request in search.requests(keys_at(data, summary, ranks)):
             search.learn(request, run.compute(_tally_graph(data, request))[0])

@@ -7,13 +7,13 @@ import math
 
 import numpy as np
 
+from dask_strata.columns import types
+from dask_strata.columns.ragged import Floats, Ints
+from dask_strata.columns.types import Keys
 from dask_strata.graphs import run
-from dask_strata.graphs.feeds import SourceFeed
+from dask_strata.graphs.io.feeds import SourceFeed
 from dask_strata.graphs.sketching import Weighted
-from dask_strata.sketches import types
 from dask_strata.sketches.cpu import held
-from dask_strata.sketches.ragged import Floats, Ints
-from dask_strata.sketches.types import Keys
 
 #: The most values that a task holds, unless that is over a quarter of its thread's memory.
 HELD_BYTES = 2**28

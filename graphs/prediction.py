@@ -10,14 +10,14 @@ from distributed.system import MEMORY_LIMIT
 
 from dask_strata.device import to_host
 from dask_strata.graphs import run
-from dask_strata.graphs.dask_feeds import ArrayFeed, FrameFeed
-from dask_strata.graphs.feeds import Feed, SourceFeed
+from dask_strata.graphs.io.dask_feeds import ArrayFeed, FrameFeed
+from dask_strata.graphs.io.feeds import Feed, SourceFeed
+from dask_strata.graphs.io.outputs import gathered, lazy_array
 from dask_strata.graphs.layers import then, tree
-from dask_strata.graphs.outputs import gathered, lazy_array
-from dask_strata.learning import model as tasks
-from dask_strata.learning.features import Layout
-from dask_strata.learning.model import Model
-from dask_strata.learning.tally import Tally
+from dask_strata.learning.data.features import Layout
+from dask_strata.learning.model import fitted as tasks
+from dask_strata.learning.model.fitted import Model
+from dask_strata.learning.model.tally import Tally
 
 
 def labels(model: Model, feed: Feed, layout: Layout, *, lazy: bool) -> Any:

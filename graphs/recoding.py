@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 from dask.tokenize import tokenize
 
+from dask_strata.columns.ragged import Ints
 from dask_strata.device import Device, on_gpu
-from dask_strata.graphs import outputs
-from dask_strata.graphs.dask_feeds import ArrayFeed, FrameFeed
-from dask_strata.graphs.feeds import Feed, SourceFeed
+from dask_strata.graphs.io import outputs
+from dask_strata.graphs.io.dask_feeds import ArrayFeed, FrameFeed
+from dask_strata.graphs.io.feeds import Feed, SourceFeed
 from dask_strata.partition import Partition, Selection, is_sparse
-from dask_strata.sketches.ragged import Ints
-from dask_strata.sketches.recoding import UNFITTED, Recoding, sparse_dtype
+from dask_strata.sketches.transforms.recoding import UNFITTED, Recoding, sparse_dtype
 from dask_strata.sources import whole
 from dask_strata.sources.base import Piece, Source
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from dask_strata.graphs.feeds import Feed
+from dask_strata.columns import types
+from dask_strata.columns.types import Types
+from dask_strata.graphs.io.feeds import Feed
 from dask_strata.graphs.layers import Layer, tree
 from dask_strata.partition import Partition
-from dask_strata.sketches import types
 from dask_strata.sketches.leaf import read_weights, summarise
 from dask_strata.sketches.merging import combine
 from dask_strata.sketches.summary import Summary
-from dask_strata.sketches.types import Types
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,9 +15,9 @@ from dask.utils import parse_bytes
 
 from dask_strata import checks
 from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
-from dask_strata.graphs.dask_feeds import FrameFeed, feed_of
-from dask_strata.graphs.feeds import Feed, SourceFeed
-from dask_strata.graphs.indexing import open_files
+from dask_strata.graphs.io.dask_feeds import FrameFeed, feed_of
+from dask_strata.graphs.io.feeds import Feed, SourceFeed
+from dask_strata.graphs.io.indexing import open_files
 from dask_strata.index.row_features import RowFeatureIndex
 from dask_strata.pipelines.roles import as_names
 from dask_strata.pipelines.views.hook import HtmlView

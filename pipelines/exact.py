@@ -7,12 +7,13 @@ import numpy as np
 import pandas as pd
 
 from dask_strata import checks
+from dask_strata.columns import types
 from dask_strata.errors import InvalidValueError
 from dask_strata.graphs.exact import quantiles_by_passes
 from dask_strata.graphs.held import held_quantiles
 from dask_strata.pipelines.ordered import keep_ordered, ordered_columns, summary_of
 from dask_strata.pipelines.sketching import checked_quantiles, shaped
-from dask_strata.sketches import methods, types
+from dask_strata.sketches.exact import methods
 
 _BRACKET_EPS = 1e-3
 

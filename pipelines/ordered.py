@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from dask_strata.columns import types
 from dask_strata.errors import InvalidTypeError, listing
 from dask_strata.graphs import run
 from dask_strata.graphs.sketching import Weighted, summary_graph
 from dask_strata.pipelines.dataset import feed_for
 from dask_strata.pipelines.roles import arrange, as_names, feature_names, names_one
-from dask_strata.sketches import types
 from dask_strata.sketches.summary import Summary
 
 

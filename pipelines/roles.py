@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from dask_strata.errors import InvalidValueError
-from dask_strata.graphs.feeds import Feed
+from dask_strata.graphs.io.feeds import Feed
 from dask_strata.partition import name_index
 
 

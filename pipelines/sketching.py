@@ -8,6 +8,8 @@ import pandas as pd
 from dask.delayed import Delayed
 
 from dask_strata import checks, storage
+from dask_strata.columns import types, values
+from dask_strata.columns.ragged import Flags, Floats
 from dask_strata.errors import InvalidTypeError, InvalidValueError
 from dask_strata.graphs.layers import then
 from dask_strata.graphs.sketching import summary_graph
@@ -16,8 +18,7 @@ from dask_strata.pipelines.dataset import feed_for, open_dataset
 from dask_strata.pipelines.ordered import keep_ordered, ordered_columns, summary_of
 from dask_strata.pipelines.roles import feature_names
 from dask_strata.pipelines.views.hook import HtmlView
-from dask_strata.sketches import merging, stored, types, values
-from dask_strata.sketches.ragged import Flags, Floats
+from dask_strata.sketches import merging, stored
 from dask_strata.sketches.summary import Summary
 
 

@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 
-from dask_strata.graphs import rank
+from dask_strata.graphs.training import worker_rank
 
 
 def blobs(n_rows=1500, n_classes=5, seed=0):
@@ -44,7 +44,7 @@ def leftovers():
         # Another thread may close a file meanwhile.
         with suppress(FileNotFoundError):
             names += [fd.readlink().name] if int(fd.name) > 2 else []
-    return len(rank._posts), sum(name.startswith(("#", "strata-spool")) for name in names)
+    return len(worker_rank._posts), sum(name.startswith(("#", "strata-spool")) for name in names)
 
 
 def die():
@@ -92,7 +92,7 @@ def injected(client, fault, *args):
 
 
 def die_on_delivery(flag):
-    from dask_strata.learning.spool import Spool
+    from dask_strata.learning.data.spool import Spool
 
     _patch(Spool, "add", lambda real, *args: die() if first_time(flag) else real(*args))
 
@@ -113,7 +113,7 @@ def _at_checkpoints(act):
 
         return replace(own, checkpoint=checkpoint)
 
-    _patch(rank, "_hooks", hooks)
+    _patch(worker_rank, "_hooks", hooks)
 
 
 def die_at_step(victim, step, flag=None):
@@ -144,9 +144,9 @@ def raise_at_step(victim, step):
 
 
 def _around_training(wrapper):
-    from dask_strata.learning import training
+    from dask_strata.learning.train import loop
 
-    _patch(training, "train", wrapper)
+    _patch(loop, "train", wrapper)
 
 
 def poison_weights(victim):

@@ -9,8 +9,8 @@ from distributed import Client
 
 import dask_strata as ds
 from dask_strata.pipelines.cli import main
+from dask_strata.pipelines.clusters.profiles import ClusterFile
 from dask_strata.pipelines.jobs.spec import Job
-from dask_strata.pipelines.profiles import ClusterFile
 from dask_strata.pipelines.settings import read_settings
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -14,9 +14,9 @@ from dask_strata import checks
 from dask_strata.errors import InvalidValueError
 from dask_strata.pipelines import progress
 from dask_strata.pipelines.cli.exits import leave
+from dask_strata.pipelines.clusters.session import Session
 from dask_strata.pipelines.dataset import Dataset, open_dataset
 from dask_strata.pipelines.plain import to_json, typed
-from dask_strata.pipelines.session import Session
 from dask_strata.pipelines.views.text import printable, shown
 
 

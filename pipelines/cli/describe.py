@@ -17,8 +17,8 @@ from dask_strata.pipelines.cli.common import (
     shares,
     table_lines,
 )
+from dask_strata.pipelines.clusters.session import Session
 from dask_strata.pipelines.dataset import Dataset, feed_for, open_dataset
-from dask_strata.pipelines.session import Session
 from dask_strata.pipelines.sketching import Sketch, sketch
 from dask_strata.pipelines.views.text import counted, percent
 

@@ -13,8 +13,8 @@ from dask_strata.extras import install_command
 from dask_strata.graphs.run import device_setting
 from dask_strata.pipelines.cli.common import Result, table_lines
 from dask_strata.pipelines.cli.exits import FAILED
-from dask_strata.pipelines.profiles import Scheduler
-from dask_strata.pipelines.session import Session
+from dask_strata.pipelines.clusters.profiles import Scheduler
+from dask_strata.pipelines.clusters.session import Session
 from dask_strata.pipelines.views.text import counted
 
 US = "dask-strata"

@@ -1,9 +1,9 @@
 """`dask-strata evaluate`."""
 
-from dask_strata.pipelines.classifier import ShardedClassifier
 from dask_strata.pipelines.cli.common import Result, check_columns, table_lines
+from dask_strata.pipelines.clusters.session import Session
 from dask_strata.pipelines.dataset import Dataset
-from dask_strata.pipelines.session import Session
+from dask_strata.pipelines.estimators.classifier import ShardedClassifier
 
 
 def evaluate(session: Session, model: str, data: Dataset, label: str) -> Result:

@@ -12,11 +12,11 @@ from dask_strata.pipelines.cli.common import (
     shares,
     table_lines,
 )
+from dask_strata.pipelines.clusters.session import Session
 from dask_strata.pipelines.dataset import Dataset
 from dask_strata.pipelines.exact import exact_quantile
 from dask_strata.pipelines.ordered import ordered_columns
-from dask_strata.pipelines.session import Session
-from dask_strata.sketches.methods import METHODS
+from dask_strata.sketches.exact.methods import METHODS
 
 
 def quantile(

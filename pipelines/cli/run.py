@@ -7,9 +7,9 @@ from pathlib import Path
 from dask_strata.errors import listing
 from dask_strata.pipelines.cli.common import Result, table_lines
 from dask_strata.pipelines.cli.exits import DRIFTED
+from dask_strata.pipelines.clusters.session import Session
 from dask_strata.pipelines.jobs.record import Record
 from dask_strata.pipelines.jobs.run import run_job
-from dask_strata.pipelines.session import Session
 from dask_strata.pipelines.summaries import model_lines
 from dask_strata.pipelines.views.report import verdict
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from dask_strata import storage
-from dask_strata.learning.model import KIND as MODEL_KIND
-from dask_strata.pipelines.classifier import ShardedClassifier
+from dask_strata.learning.model.fitted import KIND as MODEL_KIND
 from dask_strata.pipelines.cli.common import Result, check_columns, column_names
+from dask_strata.pipelines.clusters.session import Session
 from dask_strata.pipelines.dataset import Dataset, open_dataset
+from dask_strata.pipelines.estimators.classifier import ShardedClassifier
 from dask_strata.pipelines.folders import check_creatable
-from dask_strata.pipelines.session import Session
 from dask_strata.pipelines.summaries import model_lines, model_summary
 
 

@@ -8,8 +8,9 @@ from time import monotonic
 
 from dask_strata import storage
 from dask_strata.errors import InvalidValueError, listing
-from dask_strata.pipelines.binner import QuantileBinner
+from dask_strata.pipelines.clusters.session import Session
 from dask_strata.pipelines.dataset import Dataset
+from dask_strata.pipelines.estimators.binner import QuantileBinner
 from dask_strata.pipelines.folders import write_parts
 from dask_strata.pipelines.jobs import reading
 from dask_strata.pipelines.jobs.drift import measure_drift
@@ -19,7 +20,6 @@ from dask_strata.pipelines.jobs.record import Record, new_record
 from dask_strata.pipelines.jobs.spec import Job, read_job
 from dask_strata.pipelines.jobs.state import Batch, State, make_plan, stamp
 from dask_strata.pipelines.plain import to_json
-from dask_strata.pipelines.session import Session
 from dask_strata.pipelines.sketching import Sketch
 from dask_strata.pipelines.summaries import model_summary
 from dask_strata.pipelines.views.report import report_page
@@ -195,7 +195,7 @@ class Run:
         job, draft = self.job, self.output.draft
         if not job.stages.train:
             return
-        from dask_strata.pipelines.classifier import ShardedClassifier, prediction_frame
+        from dask_strata.pipelines.estimators.classifier import ShardedClassifier, prediction_frame
 
         with self._stage("train"):
             data = reading.with_roles(job, self.everything, job.label, job.weights)

@@ -12,8 +12,8 @@ from pydantic import Field, field_validator, model_validator
 from dask_strata.errors import InvalidValueError, listing
 from dask_strata.pipelines.plain import typed
 from dask_strata.pipelines.settings import Section, Texts, read_settings
-from dask_strata.sketches.bins import MOST_BINS
 from dask_strata.sketches.merging import MAX_EPS, MIN_EPS
+from dask_strata.sketches.transforms.bins import MOST_BINS
 
 Text = Annotated[str, Field(min_length=1)]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from dask_strata.graphs.feeds import SourceFeed
+from dask_strata.graphs.io.feeds import SourceFeed
 from dask_strata.pipelines.summaries import model_summary
 from dask_strata.pipelines.views.distributions import sketch_table
 from dask_strata.pipelines.views.markup import Html, card, facts, joined, table, tag

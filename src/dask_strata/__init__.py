@@ -10,31 +10,33 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dask_strata.errors import StrataError as StrataError
     from dask_strata.index.row_features import RowFeatureIndex as RowFeatureIndex
-    from dask_strata.learning.shards import shard_index as shard_index
-    from dask_strata.pipelines.binner import QuantileBinner as QuantileBinner
-    from dask_strata.pipelines.classifier import ShardedClassifier as ShardedClassifier
-    from dask_strata.pipelines.cluster import connect as connect
+    from dask_strata.learning.nn.shards import shard_index as shard_index
+    from dask_strata.pipelines.clusters.connecting import connect as connect
     from dask_strata.pipelines.dataset import Dataset as Dataset
     from dask_strata.pipelines.dataset import open_dataset as open_dataset
+    from dask_strata.pipelines.estimators.binner import QuantileBinner as QuantileBinner
+    from dask_strata.pipelines.estimators.classifier import ShardedClassifier as ShardedClassifier
+    from dask_strata.pipelines.estimators.transformer import (
+        QuantileTransformer as QuantileTransformer,
+    )
     from dask_strata.pipelines.exact import exact_quantile as exact_quantile
     from dask_strata.pipelines.sketching import Sketch as Sketch
     from dask_strata.pipelines.sketching import sketch as sketch
-    from dask_strata.pipelines.transformer import QuantileTransformer as QuantileTransformer
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "Dataset": "pipelines.dataset",
-    "QuantileBinner": "pipelines.binner",
-    "QuantileTransformer": "pipelines.transformer",
+    "QuantileBinner": "pipelines.estimators.binner",
+    "QuantileTransformer": "pipelines.estimators.transformer",
     "RowFeatureIndex": "index.row_features",
-    "ShardedClassifier": "pipelines.classifier",
+    "ShardedClassifier": "pipelines.estimators.classifier",
     "Sketch": "pipelines.sketching",
     "StrataError": "errors",
-    "connect": "pipelines.cluster",
+    "connect": "pipelines.clusters.connecting",
     "exact_quantile": "pipelines.exact",
     "open_dataset": "pipelines.dataset",
-    "shard_index": "learning.shards",
+    "shard_index": "learning.nn.shards",
     "sketch": "pipelines.sketching",
 }
 __all__ = list(_HOMES)

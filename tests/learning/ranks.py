@@ -7,15 +7,15 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from dask_strata.learning.contracts import Hooks, Plan
-from dask_strata.learning.group import Group, yielding_threads
-from dask_strata.learning.network import Network
-from dask_strata.learning.recipe import choose_recipe
-from dask_strata.learning.rows import TOP_RANK, Entries, HeldBuckets, Rows, Shape
-from dask_strata.learning.snapshot import Snapshot
-from dask_strata.learning.state import State
-from dask_strata.learning.step import Step
-from dask_strata.learning.training import train
+from dask_strata.learning.data.rows import TOP_RANK, Entries, HeldBuckets, Rows, Shape
+from dask_strata.learning.model.snapshot import Snapshot
+from dask_strata.learning.nn.network import Network
+from dask_strata.learning.runtime.group import Group, yielding_threads
+from dask_strata.learning.train.contracts import Hooks, Plan
+from dask_strata.learning.train.loop import train
+from dask_strata.learning.train.recipe import choose_recipe
+from dask_strata.learning.train.state import State
+from dask_strata.learning.train.step import Step
 
 CPU = torch.device("cpu")
 

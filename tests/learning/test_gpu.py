@@ -5,12 +5,12 @@ import pytest
 import torch
 from learning.ranks import CPU, build, fit, mixed, stripes
 
-from dask_strata.learning.batches import Layout, as_batch, epoch_batches
-from dask_strata.learning.budget import WARM_UP_STEPS
-from dask_strata.learning.contracts import Plan
-from dask_strata.learning.replay import Replay
-from dask_strata.learning.rows import HeldBuckets, Rows
-from dask_strata.learning.scoring import Scorer
+from dask_strata.learning.data.batches import Layout, as_batch, epoch_batches
+from dask_strata.learning.data.rows import HeldBuckets, Rows
+from dask_strata.learning.model.scoring import Scorer
+from dask_strata.learning.runtime.replay import Replay
+from dask_strata.learning.train.budget import WARM_UP_STEPS
+from dask_strata.learning.train.contracts import Plan
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda")

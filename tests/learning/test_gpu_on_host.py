@@ -10,8 +10,9 @@ import torch
 from learning.ranks import fit, stripes
 
 from dask_strata import StrataError
-from dask_strata.learning import host, rendezvous, replay, step
-from dask_strata.learning.contracts import Hooks, Plan
+from dask_strata.learning.runtime import host, rendezvous, replay
+from dask_strata.learning.train import step
+from dask_strata.learning.train.contracts import Hooks, Plan
 
 
 def test_the_graph_is_destroyed_before_an_error_leaves_training(monkeypatch):

@@ -18,9 +18,9 @@ from oracles import SHAPES, inverted_cdf, rank_error
 import dask_strata as ds
 from dask_strata import device
 from dask_strata.device import cuda_problem
-from dask_strata.pipelines import cluster
+from dask_strata.pipelines.clusters import connecting
+from dask_strata.pipelines.clusters.profiles import Cuda
 from dask_strata.pipelines.dataset import feed_for
-from dask_strata.pipelines.profiles import Cuda
 from dask_strata.sketches.cuda import runtime
 from dask_strata.sketches.kernels import kernels_for
 
@@ -57,10 +57,10 @@ def test_asking_for_cuda_without_one_is_an_error():
     ],
 )
 def test_a_profile_names_the_package_that_it_lacks(monkeypatch, tmp_path, settings, message):
-    monkeypatch.setattr(cluster, "cuda_problem", lambda: None)
-    monkeypatch.setattr(cluster, "find_spec", lambda _: None)
+    monkeypatch.setattr(connecting, "cuda_problem", lambda: None)
+    monkeypatch.setattr(connecting, "find_spec", lambda _: None)
     with pytest.raises(ds.StrataError, match=message):
-        cluster.open_profile(Cuda(**settings), tmp_path)
+        connecting.open_profile(Cuda(**settings), tmp_path)
 
 
 @pytest.mark.parametrize(

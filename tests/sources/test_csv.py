@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import dask_strata as ds
 from dask_strata.pipelines.dataset import feed_for
-from dask_strata.sources import csv_text
+from dask_strata.sources.csv import text as csv_text
 
 
 def columns_of(data, **options):

@@ -7,13 +7,13 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from dask_strata.columns import types
+from dask_strata.columns.blocks import Block, blocks_of
+from dask_strata.columns.ragged import Ints, Ragged
+from dask_strata.columns.types import Types
 from dask_strata.errors import InvalidTypeError
 from dask_strata.partition import Partition
-from dask_strata.sketches import types
-from dask_strata.sketches.blocks import Block, blocks_of
 from dask_strata.sketches.kernels import kernels_for
-from dask_strata.sketches.ragged import Ints, Ragged
-from dask_strata.sketches.types import Types
 
 
 @dataclass(frozen=True, eq=False)

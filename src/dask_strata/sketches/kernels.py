@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from dask_strata.columns.blocks import Block
+from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged
 from dask_strata.device import Device
-from dask_strata.sketches.blocks import Block
-from dask_strata.sketches.ragged import Flags, Floats, Ints, Ragged
 
 
 class Precision(NamedTuple):

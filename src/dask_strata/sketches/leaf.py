@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dask_strata.columns import types
+from dask_strata.columns.blocks import Block, blocks_of, column_block
+from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged, offsets_of
+from dask_strata.columns.types import Types
 from dask_strata.device import array_module
 from dask_strata.errors import InvalidTypeError, InvalidValueError
 from dask_strata.partition import Partition
-from dask_strata.sketches import types
-from dask_strata.sketches.blocks import Block, blocks_of, column_block
 from dask_strata.sketches.cpu.backend import merge
 from dask_strata.sketches.kernels import Kernels, kernels_for
 from dask_strata.sketches.merging import check_totals, precision
-from dask_strata.sketches.ragged import Flags, Floats, Ints, Ragged, offsets_of
 from dask_strata.sketches.summary import ENTRY_DTYPES, ULP, Summary
-from dask_strata.sketches.types import Types
 
 
 def read_weights(partition: Partition, position: int, name: Hashable) -> Any:

@@ -12,14 +12,14 @@ from functools import partial, reduce
 import numpy as np
 import pandas as pd
 
+from dask_strata.columns import types, values
+from dask_strata.columns.ragged import Ints, Ragged
+from dask_strata.columns.types import Types
 from dask_strata.errors import InvalidTypeError, InvalidValueError
 from dask_strata.partition import name_index
-from dask_strata.sketches import types, values
 from dask_strata.sketches.cpu.backend import merge, prune
 from dask_strata.sketches.kernels import Precision
-from dask_strata.sketches.ragged import Ints, Ragged
 from dask_strata.sketches.summary import ENTRY_DTYPES, ULP, Summary
-from dask_strata.sketches.types import Types
 
 MIN_EPS, MAX_EPS = 1e-6, 1.0
 #: The schedule stops rising here, at 0.91 `eps`. The rest is kept for rounding.

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from dask_strata import storage
+from dask_strata.columns.ragged import Ragged
+from dask_strata.columns.types import Types
 from dask_strata.partition import name_index
-from dask_strata.sketches.ragged import Ragged
 from dask_strata.sketches.summary import Summary
-from dask_strata.sketches.types import Types
 
 _KIND, _VERSION = "sketch", 1
 _ENTRY_PARTS = ("keys", "below", "upto")

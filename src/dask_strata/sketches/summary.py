@@ -14,8 +14,8 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from dask_strata.sketches.ragged import Flags, Floats, Ints, Ragged
-from dask_strata.sketches.types import Keys, Types
+from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged
+from dask_strata.columns.types import Keys, Types
 
 ENTRY_DTYPES = (np.int64, np.float64, np.float64)
 #: The relative error of one sum or product in float64, twice over.

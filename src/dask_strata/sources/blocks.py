@@ -12,11 +12,11 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import pyarrow as pa
 
+from dask_strata.columns.widening import ColumnType, plain_type
 from dask_strata.errors import InvalidValueError, listing
 from dask_strata.index.feature_set import FeatureSet
 from dask_strata.partition import Positions, name_index
 from dask_strata.sources.files import File
-from dask_strata.sources.widening import ColumnType, plain_type
 
 PARTITION_SIZE = 64 * 2**20
 

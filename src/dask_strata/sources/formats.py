@@ -6,11 +6,12 @@ from typing import Any, Self
 
 from dask_strata.errors import InvalidValueError, UnknownColumnError, listing
 from dask_strata.extras import require
-from dask_strata.sources import csv, h5ad, parquet, scdl
+from dask_strata.sources import h5ad, parquet, scdl
 from dask_strata.sources.blocks import Block
-from dask_strata.sources.csv_options import CSV_OPTIONS, CsvOptions, text
+from dask_strata.sources.catalog import Survey
+from dask_strata.sources.csv import reader as csv
+from dask_strata.sources.csv.options import CSV_OPTIONS, CsvOptions, text
 from dask_strata.sources.files import File
-from dask_strata.sources.survey import Survey
 
 _OPTIONS = {
     "parquet": (),

@@ -12,6 +12,7 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from dask_strata.columns.widening import ColumnType, plain_type
 from dask_strata.errors import InvalidValueError, TooLargeError, listing
 from dask_strata.extras import require
 from dask_strata.partition import Positions
@@ -19,7 +20,6 @@ from dask_strata.sources import copies, matrices
 from dask_strata.sources.blocks import Block, MatrixType, with_hive
 from dask_strata.sources.files import File
 from dask_strata.sources.memory import as_matrix
-from dask_strata.sources.widening import ColumnType, plain_type
 
 # Each partition of a CSC file has to pass over all of it, so there are fewer of them.
 _CSC_PARTITION_FACTOR = 4

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dask_strata.columns.widening import ColumnType, plain_type
 from dask_strata.sources.blocks import Block, check_unique, table_block
 from dask_strata.sources.files import File
-from dask_strata.sources.widening import ColumnType, plain_type
 
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 _BYTES_OF_A_TEXT = 16

@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from dask_strata.columns import widening
 from dask_strata.device import Device
 from dask_strata.errors import InvalidValueError
 from dask_strata.partition import Partition, Positions, Selection, is_sparse
-from dask_strata.sources import cudf_parquet, widening
+from dask_strata.sources import cudf_parquet
 from dask_strata.sources.blocks import MatrixSpan, Span, hive_columns
 from dask_strata.sources.parquet import RowGroups
 

@@ -14,13 +14,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dask_strata.columns.widening import ColumnType, plain_type
 from dask_strata.errors import InvalidValueError
 from dask_strata.index.feature_set import FeatureSet
 from dask_strata.partition import Positions
 from dask_strata.sources import matrices
 from dask_strata.sources.blocks import Block, MatrixType, with_hive
 from dask_strata.sources.files import File
-from dask_strata.sources.widening import ColumnType, plain_type
 
 #: Each array's name in the header, its file, and its type in folders from before the header.
 _ARRAYS = {

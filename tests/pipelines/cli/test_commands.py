@@ -13,8 +13,8 @@ from commands import PROGRAMS, day, mistake, strata, strata_json, write_day
 from distributed.comm import CommClosedError
 
 import dask_strata as ds
-from dask_strata.pipelines.classifier import ShardedClassifier
 from dask_strata.pipelines.cli import main
+from dask_strata.pipelines.estimators.classifier import ShardedClassifier
 
 
 @pytest.fixture
@@ -181,7 +181,7 @@ def test_predictions_stand_beside_their_keys(model):
     ],
 )
 def test_a_mistake_is_told_before_any_cluster_starts(events, monkeypatch, command, message):
-    monkeypatch.setattr("dask_strata.pipelines.cluster.LocalCluster", None)
+    monkeypatch.setattr("dask_strata.pipelines.clusters.connecting.LocalCluster", None)
     assert message in mistake(*command.split(), "--profile", "cpu", "--json")
     assert os.listdir() == ["events"]
 

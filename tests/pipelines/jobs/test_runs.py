@@ -60,7 +60,7 @@ def test_a_run_opens_only_the_new_files(first_run):
 
 
 def test_with_nothing_new_nothing_happens(first_run, monkeypatch):
-    monkeypatch.setattr("dask_strata.pipelines.cluster.LocalCluster", None)
+    monkeypatch.setattr("dask_strata.pipelines.clusters.connecting.LocalCluster", None)
     before = contents("out")
     assert run("--profile", "cpu")["status"] == "unchanged"
     assert contents("out") == before

@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
+from dask_strata.columns import types
+from dask_strata.columns.blocks import Block
+from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged, offsets_of
+from dask_strata.columns.types import Keys
 from dask_strata.device import to_host
-from dask_strata.sketches import types
-from dask_strata.sketches.blocks import Block
 from dask_strata.sketches.cpu import counting, entries, keys, searching, selecting
 from dask_strata.sketches.cpu.jit import frozen
 from dask_strata.sketches.cpu.scratch import scratch
 from dask_strata.sketches.kernels import Counted, Precision, Slots
-from dask_strata.sketches.ragged import Flags, Floats, Ints, Ragged, offsets_of
-from dask_strata.sketches.types import Keys
 
 _NO_FLAGS, _NO_WEIGHTS = np.empty(0, bool), np.empty(0)
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from dask_strata.columns.ragged import Floats, Ints
+from dask_strata.columns.types import HIGHEST, LOWEST, Keys
 from dask_strata.sketches.cpu.entries import light_weight
 from dask_strata.sketches.cpu.grid import locate
 from dask_strata.sketches.cpu.jit import kernel
-from dask_strata.sketches.ragged import Floats, Ints
-from dask_strata.sketches.types import HIGHEST, LOWEST, Keys
 
 # A table has one row a bucket. WEIGHT holds the bits of a float64, and is 0 without weights.
 ROWS, WEIGHT, LOW, HIGH = range(4)

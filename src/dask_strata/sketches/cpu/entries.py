@@ -6,9 +6,9 @@ under or on it. A *gap* is the next entry's `below` less this one's `upto`.
 
 import numpy as np
 
+from dask_strata.columns.ragged import Floats, Ints
+from dask_strata.columns.types import Keys
 from dask_strata.sketches.cpu.jit import kernel
-from dask_strata.sketches.ragged import Floats, Ints
-from dask_strata.sketches.types import Keys
 
 #: How many values may be set aside as heavy: enough for the usual number of bins.
 HEAVY_VALUES = 256

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from dask_strata.columns.types import HIGHEST, LOWEST, Keys
 from dask_strata.sketches.cpu.jit import kernel
-from dask_strata.sketches.types import HIGHEST, LOWEST, Keys
 
 CELLS = 512
 #: Buckets that a cell has even where the sample has nothing, as a share of those that follow it.

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dask_strata.columns import types
+from dask_strata.columns.blocks import blocks_of
+from dask_strata.columns.ragged import Flags, Floats, offsets_of
+from dask_strata.columns.types import Keys
 from dask_strata.partition import Partition
-from dask_strata.sketches import methods, types
-from dask_strata.sketches.blocks import blocks_of
 from dask_strata.sketches.cpu import grid
 from dask_strata.sketches.cpu.backend import select
 from dask_strata.sketches.cpu.jit import frozen, kernel
 from dask_strata.sketches.cpu.keys import float_keys
-from dask_strata.sketches.ragged import Flags, Floats, offsets_of
-from dask_strata.sketches.types import Keys
+from dask_strata.sketches.exact import methods
 
 #: The most runs of equal values that are collected from one column, at 24 bytes each.
 MOST_RUNS = 2**21

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from dask_strata.columns.ragged import Flags, Floats, Ints
+from dask_strata.columns.types import HIGHEST, Keys
 from dask_strata.sketches.cpu.jit import kernel
-from dask_strata.sketches.ragged import Flags, Floats, Ints
-from dask_strata.sketches.types import HIGHEST, Keys
 
 
 @kernel

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from dask_strata.columns.ragged import Flags, Floats, Ints
+from dask_strata.columns.types import HIGHEST, Keys
 from dask_strata.sketches.cpu.counting import add_all
 from dask_strata.sketches.cpu.grid import locate
 from dask_strata.sketches.cpu.jit import kernel
-from dask_strata.sketches.ragged import Flags, Floats, Ints
-from dask_strata.sketches.types import HIGHEST, Keys
 
 #: Buckets for each cut, so that few hold more than one.
 _BUCKETS_A_CUT = 16

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from dask_strata.columns.ragged import Floats
+from dask_strata.columns.types import HIGHEST, Keys
 from dask_strata.sketches.cpu.jit import kernel
-from dask_strata.sketches.ragged import Floats
-from dask_strata.sketches.types import HIGHEST, Keys
 
 
 @kernel

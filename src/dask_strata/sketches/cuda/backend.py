@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from dask_strata.columns import types
+from dask_strata.columns.blocks import Block
+from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged, offsets_of
 from dask_strata.device import to_host
-from dask_strata.sketches import types
-from dask_strata.sketches.blocks import Block
 from dask_strata.sketches.cuda import counting, runtime
 from dask_strata.sketches.cuda.columns import Columns, safe_scale, units_of, widened
 from dask_strata.sketches.kernels import Counted, Precision, Slots
-from dask_strata.sketches.ragged import Flags, Floats, Ints, Ragged, offsets_of
 
 
 class CudaKernels:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dask_strata.columns import types
+from dask_strata.columns.blocks import Block
+from dask_strata.columns.ragged import Floats, Ints, Ragged
+from dask_strata.columns.types import Keys
 from dask_strata.device import to_host
-from dask_strata.sketches import types
-from dask_strata.sketches.blocks import Block
 from dask_strata.sketches.cuda import runtime
-from dask_strata.sketches.ragged import Floats, Ints, Ragged
-from dask_strata.sketches.types import Keys
 
 #: The values of one block of threads: enough to repay setting up its table in shared memory.
 CHUNK = 2**18

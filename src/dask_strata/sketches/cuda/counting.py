@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dask_strata.columns.ragged import Ragged
 from dask_strata.device import to_host
 from dask_strata.sketches.cuda.columns import Columns, Table
 from dask_strata.sketches.kernels import Counted, Precision
-from dask_strata.sketches.ragged import Ragged
 
 #: As in kernels.cu.
 _CELLS = 512

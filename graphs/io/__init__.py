@@ -1,0 +1,1 @@
+"""Graphs that read and write: feeds of partitions, the index of files, and results."""

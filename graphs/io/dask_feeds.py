@@ -1,0 +1,143 @@
+"""Feeds over Dask frames and arrays."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import dask
+import numpy as np
+from dask.core import flatten
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import TaskRef
+from dask.tokenize import tokenize
+
+from dask_strata.errors import InvalidValueError
+from dask_strata.graphs.io.feeds import Feed, Inputs, Pass, count_rows
+from dask_strata.graphs.layers import Layer, constant
+from dask_strata.partition import Schema, Selection, with_column
+from dask_strata.sources.memory import schema_of
+
+
+def feed_of(collection: Any) -> Feed:
+    """The feed of a Dask frame, series or array."""
+    if hasattr(type(collection), "divisions"):
+        return FrameFeed(collection.to_frame() if collection.ndim == 1 else collection)
+    if collection.ndim == 2:
+        if np.isnan(collection.shape[1]):
+            raise InvalidValueError("The array's width is unknown. Call compute_chunk_sizes().")
+        collection = collection.rechunk({1: -1}) if collection.numblocks[1] > 1 else collection
+    return ArrayFeed(collection)
+
+
+def _inputs_of(collection: Any, graph: Any) -> Inputs:
+    keys = list(flatten(collection.__dask_keys__()))
+    name = keys[0][0]
+    if not isinstance(graph, HighLevelGraph) or name not in graph.layers:
+        graph = HighLevelGraph({name: dict(graph)}, {name: set()})
+    return Inputs([TaskRef(key) for key in keys], [Layer(graph, name, len(keys))], name)
+
+
+@dataclass(frozen=True, eq=False)
+class FrameFeed(Feed):
+    frame: Any
+    #: Attached Dask series, which are the frame's last columns.
+    joined: tuple[Hashable, ...] = ()
+
+    @cached_property
+    def source_schema(self) -> Schema:
+        schema = schema_of(self.frame._meta)
+        return replace(schema, is_feature=~schema.names.isin(self.joined))
+
+    @property
+    def npartitions(self) -> int:
+        return int(self.frame.npartitions)
+
+    @property
+    def divisions(self) -> tuple[Any, ...]:
+        return tuple(self.frame.divisions)
+
+    def row_counts(self) -> list[int]:
+        return count_rows(self)
+
+    def attach(self, name: Hashable, values: Any) -> Self:
+        import dask.dataframe as dd
+
+        if not dask.is_dask_collection(values) or values.npartitions != self.npartitions:
+            return super().attach(name, values)
+        if not hasattr(values, "divisions"):
+            # An array that does not know its chunks came from a frame. Any other may be cut anyhow.
+            if not np.isnan(values.shape[0]):
+                return super().attach(name, values)
+            values = dd.from_dask_array(values.ravel() if values.ndim > 1 else values)
+        elif values.ndim == 2 and len(values.columns) == 1:
+            values = values[values.columns[0]]
+        if self.attached or values.ndim != 1:
+            return super().attach(name, values)
+        # One expression for both, since rows that were computed twice may differ in their order.
+        own = self._chosen_frame()
+        meta = with_column(own._meta, values._meta, name)
+        frame = dd.map_partitions(
+            with_column, own, values, name, meta=meta, align_dataframes=False,
+            enforce_metadata=False,
+        )  # fmt: skip
+        return replace(self, frame=frame, chosen=None, joined=(*self.joined, name))
+
+    def _chosen_frame(self) -> Any:
+        names = self.selection.schema.names
+        return self.frame if names.equals(self.source_schema.names) else self.frame[list(names)]
+
+    def _wanted(self) -> Selection:
+        schema = self.selection.schema
+        return Selection(schema, np.arange(len(schema)))
+
+    def _inputs(self) -> tuple[Inputs, Selection]:
+        # Tuning fuses Parquet partitions by the columns chosen, so two passes would differ.
+        with dask.config.set({"optimization.tune.active": False}):
+            frame = self._chosen_frame().optimize()
+            return _inputs_of(frame, frame.__dask_graph__()), self._wanted()
+
+    def map_frames(self, stage: str, function: Callable[..., Any], meta: Any, *args: Any) -> Any:
+        # Built on the frame's own expression, the result can be assigned to it without a shuffle.
+        shared = self._pass(function, args, self._wanted())
+        settings = constant(f"{stage}_settings", tokenize(shared), shared).delayed()
+        return self._chosen_frame().map_partitions(
+            _apply, settings, meta=meta, enforce_metadata=False, token=stage
+        )
+
+
+def _apply(frame: Any, shared: Pass) -> Any:
+    return shared(frame, 0, None, ())
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayFeed(Feed):
+    """An array whose blocks hold whole rows."""
+
+    array: Any
+
+    @cached_property
+    def source_schema(self) -> Schema:
+        return schema_of(self.array._meta, self.array.shape[1] if self.array.ndim == 2 else 1)
+
+    @property
+    def npartitions(self) -> int:
+        return int(self.array.numblocks[0])
+
+    @property
+    def _numbers_rows(self) -> bool:
+        return not np.isnan(self.array.shape[0])
+
+    def row_counts(self) -> list[int]:
+        return list(self.array.chunks[0]) if self._numbers_rows else count_rows(self)
+
+    def attach(self, name: Hashable, values: Any) -> Self:
+        if dask.is_dask_collection(values) and hasattr(values, "chunks") and values.ndim == 1:
+            if values.shape[0] == self.array.shape[0]:
+                values = values.rechunk(self.array.chunks[:1])
+            if values.npartitions == self.npartitions:
+                return self._with(name, values.dtype, _inputs_of(values, values.__dask_graph__()))
+        return super().attach(name, values)
+
+    def _inputs(self) -> tuple[Inputs, Selection]:
+        return _inputs_of(self.array, self.array.__dask_graph__()), self.selection

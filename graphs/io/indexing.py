@@ -1,0 +1,57 @@
+"""Footers and headers are read in parallel, and reduced to one survey as a tree."""
+
+from collections.abc import Collection, Hashable, Iterator, Sequence
+
+from dask.tokenize import tokenize
+
+from dask_strata.graphs import run
+from dask_strata.graphs.layers import Layer, literal, stack, tree
+from dask_strata.sources.base import Source
+from dask_strata.sources.catalog import Survey
+from dask_strata.sources.files import File
+from dask_strata.sources.formats import Reader
+
+# A local footer takes less time than a task's round trip. Any other header takes more.
+_LOCAL_FOOTERS_A_TASK = 64
+_HEADERS_A_TASK = 4
+
+
+def open_files(
+    files: Sequence[File], reader: Reader, columns: Collection[Hashable] | None = None
+) -> Source:
+    """The source that `files` make, of which only `columns` will be read."""
+    token = _token(files, reader)
+    if len(files) <= _LOCAL_FOOTERS_A_TASK and all(map(_is_quick, files)):
+        survey = reader.survey(files)
+    else:
+        [survey] = run.compute(survey_layer(files, reader))
+    reader.check(survey)
+    return survey.source(token, reader.partition_size, columns)
+
+
+def survey_layer(files: Sequence[File], reader: Reader) -> Layer:
+    calls = ((Reader.survey, literal(reader), literal(batch)) for batch in _batches(files))
+    return tree(stack("index_headers", _token(files, reader), calls), "index", Survey.joined)
+
+
+def _token(files: Sequence[File], reader: Reader) -> str:
+    stamps = repr([(f.name, f.size, f.modified, f.format, f.hive) for f in files])
+    return str(tokenize(stamps, {file.fs for file in files}, repr(reader)))
+
+
+def _is_quick(file: File) -> bool:
+    return file.is_local and file.format == "parquet"
+
+
+def _batches(files: Sequence[File]) -> Iterator[list[File]]:
+    batch: list[File] = []
+    load = 0.0
+    for file in files:
+        batch.append(file)
+        load += 1 / (_LOCAL_FOOTERS_A_TASK if _is_quick(file) else _HEADERS_A_TASK)
+        load += file.size / 2**20 if file.format == "csv" else 0
+        if load >= 1:
+            yield batch
+            batch, load = [], 0.0
+    if batch:
+        yield batch

@@ -1,0 +1,1 @@
+"""The supervision of a fit: its passes, worker ranks, checkpoints and deadline."""

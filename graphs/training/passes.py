@@ -1,0 +1,237 @@
+"""The two passes of a fit: one to survey the data, and one to scatter its rows over the ranks.
+
+Under a deadline they read in waves, and stop while there is still time to train. Partitions are
+read afresh for the second pass, unless the first found them all small enough to keep.
+"""
+
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from operator import attrgetter, getitem
+from typing import Any
+
+import dask
+from dask.task_spec import List
+
+from dask_strata.graphs.io.feeds import Feed
+from dask_strata.graphs.layers import Layer, constant, literal, stack, then, tree
+from dask_strata.graphs.training import worker_rank
+from dask_strata.graphs.training.deadline import Clock, Pace, spread_order
+from dask_strata.graphs.training.executors import Future, Site
+from dask_strata.graphs.training.gang import Gang
+from dask_strata.learning.data import dealing, survey
+from dask_strata.learning.data.dealing import Dealer, Holdout
+from dask_strata.learning.data.encoding import Encoder
+from dask_strata.learning.data.features import Features, Layout
+from dask_strata.learning.data.survey import Census
+from dask_strata.partition import Partition
+
+#: The shares of the time left that each pass may take. The survey has more if it is the only read.
+_SURVEY, _ONLY_READ, _SCATTER, _VALIDATION = 0.3, 0.5, 0.45, 0.15
+#: A cautious guess at how long it takes to encode and deliver a partition that is in memory.
+_TASK_SECONDS, _ENCODED_BYTES_A_SECOND = 0.01, 10e6
+
+#: Told the stage, and how many of how many partitions are done.
+Report = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Labelled:
+    """A feed, and which of its columns are what."""
+
+    feed: Feed
+    layout: Layout
+
+
+class Passes(AbstractContextManager["Passes"]):
+    """What it has started or kept on the workers is dropped on leaving."""
+
+    def __init__(self, site: Site, data: Labelled, clock: Clock, seed: int, report: Report) -> None:
+        self._site, self._data, self._clock, self._seed = site, data, clock, seed
+        self._report = report
+        self._pace = Pace(sum(site.workers().values()) or 1)
+        self._started: list[Future] = []
+        self._kept: dict[int, Future] = {}
+        #: The partitions that were surveyed, in the order in which to sample them.
+        self._surveyed: list[int] = []
+
+    def __exit__(self, *_: object) -> None:
+        self.drop_partitions()
+
+    def drop_partitions(self) -> None:
+        self._site.cancel(self._started)
+        self._started, self._kept = [], {}
+
+    def survey(self, gang: Gang, features: Features) -> tuple[Encoder, Census]:
+        feed, clock = self._data.feed, self._clock
+        keep_bytes = gang.seats[0].spool_budget * len(gang.seats) // feed.npartitions
+        # The token keeps two fits of the same data from cancelling each other's tasks.
+        reads = feed.map("sketch", _survey, features, self._data.layout, keep_bytes, _token())
+        waiting = spread_order(feed.npartitions, self._seed)
+        roots: list[Future] = []
+        until = clock.deadline
+        while size := self._pace.wave(len(waiting), until - time.monotonic()):
+            wave, waiting, began = waiting[:size], waiting[size:], time.monotonic()
+            # Without the first wave there is nothing to train on. A later one can be given up.
+            patience = (until + clock.deadline) / 2 if roots else clock.last_call
+            if (surveyed := self._survey_wave(gang, reads, wave, patience)) is None:
+                break
+            root, all_kept, warm_up = surveyed
+            roots.append(root)
+            seconds = time.monotonic() - began
+            if len(roots) == 1 and waiting:
+                # Loading PyTorch and the kernels has slowed this wave, and will not slow the next.
+                gang.wait_ready(clock.deadline, vital=False)
+                cold = warm_up + max(gang.ready_at - began, 0)
+                until = clock.after(_ONLY_READ if all_kept else _SURVEY)
+                self._pace.record(size, seconds - cold, trusted=cold < seconds / 4)
+            else:
+                self._pace.record(size, seconds)
+        if not roots:
+            raise clock.too_short("the first partitions were still being read")
+        encoder, census = self._finish(gang, roots, features)
+        if not census.kept:
+            self.drop_partitions()
+        return encoder, census
+
+    def _survey_wave(
+        self, gang: Gang, reads: Layer, wave: list[int], until: float
+    ) -> tuple[Future, bool, float] | None:
+        """The wave's survey, with its `kept` and `warm_up`, or None if it is not done in time."""
+        leaves = _some(reads, wave, "sketch_leaf", getitem, 0)
+        merged = tree(leaves, "sketch_merge", survey.combine)
+        (root,), (facts,), kept = self._start(
+            merged,
+            then(merged, "sketch_facts", attrgetter("kept", "warm_up")),
+            _some(reads, wave, "sketch_keep", getitem, 1),
+        )
+        futures = [root, facts, *kept]
+        tick = self._ticker("sketch", len(self._surveyed), reads.size, len(wave), len(futures))
+        if not gang.wait(futures, until, vital=False, tick=tick):
+            self._site.cancel(futures)
+            return None
+        self._surveyed += wave
+        self._kept.update(zip(sorted(wave), kept, strict=True))
+        all_kept, warm_up = facts.result()
+        return root, all_kept, warm_up
+
+    def _finish(self, gang: Gang, roots: Sequence[Future], features: Features) -> Any:
+        call = (survey.finish, List(*map(self._site.ref, roots)), literal(features))
+        ((result,),) = self._start(stack("sketch_finish", _token(), [call]))
+        if not gang.wait([result], self._clock.last_call, vital=False):
+            raise self._clock.too_short("the data was still being sketched")
+        return result.result()
+
+    def scatter(self, gang: Gang, encoder: Encoder, census: Census, holdout: Holdout) -> float:
+        """Send the ranks their training rows. Returns the share of the partitions that was read."""
+        order = [number for number in self._surveyed if census.rows[number]]
+        routes = dealing.routes({n: census.rows[n] for n in order}, len(gang.seats))
+        dealer = Dealer(routes, _count_buckets(gang, census.encoded_bytes), holdout, self._seed)
+        args = (encoder, replace(self._data.layout, weight_unit=census.top_weight), dealer, gang.id)
+        if self._kept:
+            shared = constant("scatter_settings", _token(), args)
+            # A partition that was not surveyed gets a task that nothing asks for.
+            calls = (
+                (_deal_kept, self._site.ref(self._kept[n]) if n in routes else None, shared.ref())
+                for n in range(self._data.feed.npartitions)
+            )
+            dealt = stack("scatter", _token(), calls, [shared])
+            # Kept partitions need no reading, so the survey's pace says little about them.
+            seconds = _TASK_SECONDS + census.encoded_bytes / len(order) / _ENCODED_BYTES_A_SECOND
+            pace = Pace(self._pace.slots, seconds, len(order))
+        else:
+            dealt = self._data.feed.map("scatter", _deal, *args)
+            pace = replace(self._pace)
+        done = self._deliver(gang, dealt, dealer, order, pace, _SCATTER)
+        return len(self._surveyed) / self._data.feed.npartitions * done / len(order)
+
+    def scatter_validation(
+        self, gang: Gang, data: Labelled, encoder: Encoder, census: Census
+    ) -> None:
+        order = spread_order(data.feed.npartitions, self._seed)
+        # The partitions' lengths are unknown, and are taken to be equal and like the others.
+        routes = dealing.routes(dict.fromkeys(order, len(gang.seats)), len(gang.seats))
+        size = census.encoded_bytes * len(order) / len(self._surveyed)
+        dealer = Dealer(routes, _count_buckets(gang, size), None, self._seed)
+        layout = replace(data.layout, weight_unit=census.top_weight)
+        dealt = data.feed.map("scatter_validation", _deal, encoder, layout, dealer, gang.id)
+        self._deliver(gang, dealt, dealer, order, Pace(self._pace.slots), _VALIDATION)
+
+    def _deliver(
+        self, gang: Gang, dealt: Layer, dealer: Dealer, order: list[int], pace: Pace, share: float
+    ) -> int:
+        """Deliver partitions in `order` for a share of the time left. Returns how many."""
+        until, done = self._clock.after(share), 0
+        while done < len(order):
+            began = time.monotonic()
+            size = pace.wave(len(order) - done, until - began) or (0 if done else pace.slots)
+            if not (wave := order[done : done + size]):
+                break
+            layers = list(_deliveries(gang, dealt, dealer, wave))
+            futures = [future for layer in self._site.start(*layers) for future in layer]
+            patience = (until + self._clock.deadline) / 2 if done else self._clock.last_call
+            tick = self._ticker("scatter", done, len(order), len(wave), len(futures))
+            try:
+                in_time = gang.wait(futures, patience, tick=tick)
+            finally:
+                self._site.cancel([future for future in futures if not future.done()])
+            if not in_time:
+                break
+            done += len(wave)
+            pace.record(len(wave), time.monotonic() - began)
+        return done
+
+    def _start(self, *layers: Layer) -> list[list[Future]]:
+        started = self._site.start(*layers)
+        self._started += [future for layer in started for future in layer]
+        return started
+
+    def _ticker(
+        self, stage: str, before: int, total: int, partitions: int, tasks: int
+    ) -> Callable[[int], None]:
+        return lambda done: self._report(stage, before + done * partitions // tasks, total)
+
+
+def _token() -> str:
+    return uuid.uuid4().hex
+
+
+def _count_buckets(gang: Gang, total_bytes: float) -> int:
+    return dealing.count_buckets(total_bytes / len(gang.seats), gang.seats[0].spool_budget)
+
+
+def _some(
+    layer: Layer, positions: Sequence[int], stage: str, function: Callable[..., Any], *args: Any
+) -> Layer:
+    """`function(result, *args)` of the results at `positions`, in the order of the data."""
+    calls = [(function, layer.ref(i), *map(literal, args)) for i in sorted(positions)]
+    return stack(stage, _token(), calls, [layer])
+
+
+def _deliveries(gang: Gang, dealt: Layer, dealer: Dealer, wave: Sequence[int]) -> Iterator[Layer]:
+    """For each rank, a layer that hands it its parcels of the partitions in `wave`."""
+    for seat, worker in zip(gang.seats, gang.workers, strict=True):
+        if own := [number for number in wave if seat.rank in dealer.routes[number]]:
+            parcels = _some(dealt, own, "scatter_parcel", getitem, seat.rank)
+            calls = [
+                (worker_rank.deliver, literal(seat), parcels.ref(i)) for i in range(parcels.size)
+            ]
+            with dask.annotate(workers=[worker]):
+                layer = stack("scatter_deliver", _token(), calls, [parcels])
+            yield layer
+
+
+def _survey(
+    partition: Partition, features: Features, layout: Layout, keep_bytes: int, _: str
+) -> tuple[survey.Survey, survey.Kept | None]:
+    return survey.survey(partition, features, layout, keep_bytes)
+
+
+def _deal(partition: Partition, encoder: Encoder, layout: Layout, dealer: Dealer, _: str) -> Any:
+    return dealer.deal(encoder.encode(partition, layout), partition.number)
+
+
+def _deal_kept(kept: survey.Kept, args: tuple[Any, ...]) -> Any:
+    return _deal(kept.partition, *args)

@@ -1,0 +1,281 @@
+"""A whole fit: survey, scatter and train, with a new gang whenever one breaks, by one deadline."""
+
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+from typing import Any
+
+from distributed.system import MEMORY_LIMIT
+
+from dask_strata.errors import InvalidValueError, StrataError, TimeLimitError, TooLargeError
+from dask_strata.graphs import events
+from dask_strata.graphs.training import worker_rank
+from dask_strata.graphs.training.checkpoints import Keeper
+from dask_strata.graphs.training.deadline import Clock
+from dask_strata.graphs.training.executors import Site, current_site
+from dask_strata.graphs.training.gang import Gang, GangBroken
+from dask_strata.graphs.training.passes import Labelled, Passes
+from dask_strata.graphs.training.worker_rank import Orders, Seat
+from dask_strata.learning.data.encoding import Encoder
+from dask_strata.learning.data.features import Features
+from dask_strata.learning.data.survey import Census
+from dask_strata.learning.model import stored
+from dask_strata.learning.model.checkpoints import CheckpointFolder
+from dask_strata.learning.model.fitted import Model
+from dask_strata.learning.model.snapshot import TRAINING, Snapshot
+from dask_strata.learning.nn.shards import shard_range
+from dask_strata.learning.train import recipe
+from dask_strata.learning.train.contracts import Plan
+
+#: Gangs that may break in a row with no new checkpoint, and the longest wait for any worker.
+_MOST_FAILURES = 3
+_WORKER_SECONDS = 60.0
+#: A cautious speed for moving weights to the client or to storage.
+_BYTES_A_SECOND = 100e6
+#: A checkpoint is five times its model, and the client holds one while it fetches the next.
+CLIENT_MODEL_BYTES = MEMORY_LIMIT // 16
+#: A small fit's steps are too short to share among threads, which then only spin.
+_ROWS_A_THREAD, _CLASSES_A_THREAD = 50_000, 2_000
+_REPORT_SECONDS = 0.2
+_SHOWN = ("step", "epoch", "loss", "accuracy", "validation", "rows_per_second", "epoch_seconds")
+
+
+class WorkersLostError(StrataError, RuntimeError):
+    """There are no workers, or they keep dying."""
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    features: Features
+    data: Labelled
+    #: Data, the share of the rows to hold out, or None to choose it.
+    validation: Labelled | float | None
+    plan: Plan
+    #: Whether the plan's seed was given, and not drawn.
+    seeded: bool
+    n_shards: int | None
+    folder: CheckpointFolder | None
+    #: What all ranks' seats have in common.
+    seat: Seat
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    """With a `checkpoint_dir`, the model's class weights are there, and await their manifest."""
+
+    model: Model
+    stop_reason: str
+    history: dict[str, Any]
+
+
+def fit(job: Job, clock: Clock) -> Fitted:
+    with current_site() as site:
+        return _Fit(job, clock, site).run()
+
+
+class _Fit:
+    def __init__(self, job: Job, clock: Clock, site: Site) -> None:
+        self._job, self._clock, self._site = job, clock, site
+        self._id = uuid.uuid4().hex[:8]
+        self._reported: tuple[tuple[str, int], float] = (("", 0), 0.0)
+        self._keeper = Keeper(job.folder)
+        self._history: dict[str, Any] = {"restarts": []}
+
+    def run(self) -> Fitted:
+        job, clock = self._job, self._clock
+        self._gang = Gang(self._site, self._choose_workers(()), job.seat)
+        try:
+            self._gang.start()
+            clock.book("start")
+            seed = job.plan.random_state
+            with Passes(self._site, job.data, clock, seed, self._report_pass) as passes:
+                encoder, census = passes.survey(self._gang, job.features)
+                encoder = self._keeper.begin(encoder, self._facts(census))
+                self._check_room(encoder)
+                clock.book("sketch")
+                self._history["resumed_from"] = self._keeper.step
+                self._history["rows"] = {
+                    "read": census.read, "unlabelled": census.unlabelled, "training": 0,
+                    "validation": 0,
+                }  # fmt: skip
+                fitted = self._attempts(passes, encoder, census)
+        finally:
+            self._gang.dismiss()
+        self._publish("done", stop_reason=fitted.stop_reason)
+        return fitted
+
+    def _attempts(self, passes: Passes, encoder: Encoder, census: Census) -> Fitted:
+        while True:
+            try:
+                self._scatter(passes, encoder, census)
+                return self._train(encoder)
+            except GangBroken as broken:
+                self._gang.dismiss()
+                self._note_restart(broken)
+                with suppress(TimeLimitError):
+                    workers = self._choose_workers(broken.lost)
+                    self._gang = Gang(self._site, workers, self._job.seat)
+                    self._gang.start()
+                    self._clock.book("recover")
+                    continue
+                if self._keeper.latest is None:
+                    raise self._clock.too_short(f"no worker was left ({broken})") from None
+            except TimeLimitError:
+                if self._keeper.latest is None:
+                    raise
+            return self._from_checkpoint(encoder, self._keeper.latest)
+
+    def _choose_workers(self, lost: Sequence[str]) -> list[str]:
+        """A worker for each rank. After a loss, there are no more ranks than workers."""
+        give_up = time.monotonic() + _WORKER_SECONDS
+        while not (workers := sorted(self._site.workers())):
+            if time.monotonic() > self._clock.last_call:
+                raise self._clock.too_short("the cluster had no workers")
+            if time.monotonic() > give_up:
+                raise WorkersLostError(f"The cluster has had no workers for {_WORKER_SECONDS:g} s.")
+            time.sleep(0.05)
+        wanted = self._job.n_shards or len(workers)
+        return list(islice(cycle(workers), min(wanted, len(workers)) if lost else wanted))
+
+    def _note_restart(self, broken: GangBroken) -> None:
+        restarts, step = self._history["restarts"], self._keeper.step or 0
+        self._clock.book("train" if self._gang.progress else "scatter")
+        if sum(restart["step"] == step for restart in restarts) >= _MOST_FAILURES:
+            raise WorkersLostError(
+                f"Training broke off {_MOST_FAILURES + 1} times at step {step:,}. {broken}. If "
+                "workers run out of memory, give them more, add workers, or lower the Dask setting "
+                "strata.spool_memory."
+            ) from None
+        restarts.append({"lost": broken.lost, "step": step, "elapsed": self._clock.elapsed})
+        self._publish("recover", lost=broken.lost, step=step)
+
+    def _facts(self, census: Census) -> dict[str, Any]:
+        """What tells this fit from another. A sample of the rows says nothing about them all."""
+        seed = self._job.plan.random_state if self._job.seeded else None
+        facts = {"features": self._job.features.digest(), "random_state": seed}
+        whole = len(census.rows) == self._job.data.feed.npartitions
+        return {**facts, "rows": census.digest, "weights": census.top_weight} if whole else facts
+
+    def _check_room(self, encoder: Encoder) -> None:
+        size = recipe.model_bytes(encoder.shape)
+        if self._site.remote and self._job.folder is None and size > CLIENT_MODEL_BYTES:
+            raise TooLargeError(
+                f"A model of {len(encoder.classes):,} classes takes {size / 2**30:.1f} GiB, and "
+                "its checkpoints several times that, which is too much for the client. Set "
+                "checkpoint_dir to a folder that the client and all workers reach."
+            )
+
+    def _scatter(self, passes: Passes, encoder: Encoder, census: Census) -> None:
+        gang, clock, validation = self._gang, self._clock, self._job.validation
+        if not gang.wait_ready(clock.last_call):
+            raise clock.too_short("the worker ranks were still starting")
+        clock.book("recover" if self._history["restarts"] else "start")
+        rate = 0.0 if isinstance(validation, Labelled) else validation
+        holdout = census.holdout(encoder.classes, rate)
+        share = passes.scatter(gang, encoder, census, holdout)
+        if not share:
+            raise clock.too_short("the first rows were still on their way to the worker ranks")
+        self._history["share_read"] = share
+        if isinstance(validation, Labelled):
+            passes.scatter_validation(gang, validation, encoder, census)
+
+    def _train(self, encoder: Encoder) -> Fitted:
+        gang, clock = self._gang, self._clock
+        seals = gang.call("scatter_seal", worker_rank.seal)
+        if not gang.wait(seals, clock.last_call):
+            raise clock.too_short("the worker ranks were still sorting their rows")
+        now = time.monotonic()
+        rows, held_out, their_now = zip(*(seal.result() for seal in seals), strict=True)
+        if not sum(rows):
+            raise InvalidValueError("No row that was read has a label and a weight above zero.")
+        n_classes, size = len(encoder.classes), len(gang.seats)
+        self._history["rows"] |= {"training": sum(rows), "validation": sum(held_out)}
+        self._history["shards"] = [
+            {"rank": i, "worker": worker, "classes": [*shard_range(n_classes, size, i)], "rows": n}
+            for i, (worker, n) in enumerate(zip(gang.workers, rows, strict=True))
+        ]
+        with gang.taking_turns(clock.deadline) as our_turn:
+            if not our_turn:
+                raise clock.too_short("another fit was still using the GPUs")
+            clock.book("scatter")
+            useful = 1 + (sum(rows) // _ROWS_A_THREAD + n_classes // _CLASSES_A_THREAD) // size
+            orders = [
+                self._orders(encoder, i, their_now[i] - now, min(threads, useful))
+                for i, threads in enumerate(gang.threads())
+            ]
+            gang.call("train_orders", worker_rank.instruct, orders)
+            self._supervise()
+        outcomes = [call.result() for call in gang.ranks]
+        clock.book("train")
+        last = outcomes[0]
+        self._history |= {"curve": last.history, "steps": last.steps, "epochs": last.epochs}
+        model = Model(encoder, Snapshot.join([outcome.model for outcome in outcomes]))
+        return Fitted(model, last.stop_reason, self._history)
+
+    def _orders(self, encoder: Encoder, number: int, clock_offset: float, threads: int) -> Orders:
+        gang, folder, plan = self._gang, self._job.folder, self._job.plan
+        moving = recipe.model_bytes(encoder.shape) / _BYTES_A_SECOND
+        handed_over = self._site.remote or folder is not None
+        if self._clock.limit is not None:
+            reserve = 0.05 + (moving if handed_over else 0)
+            plan = replace(plan, deadline=self._clock.deadline - reserve + clock_offset)
+        if folder is None and plan.checkpoint_seconds:
+            # A rank cannot tell how long the client takes over fetching its checkpoints.
+            plan = replace(plan, checkpoint_seconds=max(plan.checkpoint_seconds, 30 * moving))
+        resume = self._keeper.latest
+        classes = shard_range(len(encoder.classes), len(gang.seats), number)
+        return Orders(
+            encoder.shape,
+            plan,
+            None if resume is None else stored.overlapping(resume, *classes),
+            gang.venue,
+            threads,
+            checkpointing=handed_over,
+            checkpoint_prefix=None if folder is None else folder.prefix(gang.id),
+            model_folder=None if folder is None else folder.model_folder,
+        )
+
+    def _supervise(self) -> None:
+        """Keep the checkpoints and pass on the progress, until every rank has its outcome."""
+        gang, clock, shown, finished = self._gang, self._clock, None, False
+        while not finished:
+            # Read first, so that what the ranks said before they ended is still heard.
+            finished = gang.finished
+            gang.watch(0 if finished else 0.1)
+            self._keeper.tend(gang)
+            if gang.progress is not shown and gang.progress is not None:
+                overdue = time.monotonic() > clock.deadline and not self._keeper.step
+                if overdue and shown is None and gang.progress["step"] == 1:
+                    raise clock.too_short("the first step had only just ended", measured=True)
+                shown = gang.progress
+                self._report_training(shown)
+            # With a checkpoint to fall back on, or no step taken, late ranks are not waited for.
+            late = time.monotonic() > clock.last_call and not (gang.trained or finished)
+            if late and (self._keeper.step or shown is None):
+                raise clock.too_short("the first step had not ended")
+
+    def _from_checkpoint(self, encoder: Encoder, checkpoint: Snapshot) -> Fitted:
+        """The result when time has run out before a gang could finish."""
+        self._clock.book("train")
+        steps, curve = checkpoint.meta["step"], checkpoint.meta[TRAINING]["history"]["records"]
+        past = {"steps": steps, "curve": curve, "epochs": curve[-1]["epoch"] if curve else 0.0}
+        history = {"share_read": 1.0, "shards": [], **self._history, **past}
+        return Fitted(Model(encoder, stored.best_model(checkpoint)), "time_limit", history)
+
+    def _report_pass(self, stage: str, done: int, total: int) -> None:
+        now, (last, when) = time.monotonic(), self._reported
+        if (stage, done) != last and (done in (0, total) or now > when + _REPORT_SECONDS):
+            self._reported = ((stage, done), now)
+            self._publish(stage, done=done, total=total)
+
+    def _report_training(self, progress: Mapping[str, Any]) -> None:
+        facts = {name: progress[name] for name in _SHOWN}
+        if progress["seconds_left"] is not None:
+            facts["seconds_left"] = progress["seconds_left"]
+        self._publish("train", **facts, shards=self._history["shards"])
+
+    def _publish(self, stage: str, **facts: Any) -> None:
+        events.publish(stage, **{"fit": self._id, **self._clock.facts(), **facts})

@@ -1,0 +1,1 @@
+"""Cluster profiles, connecting to one, and the session of a command."""

@@ -1,0 +1,227 @@
+"""`connect`: from a profile to a client. A cluster started here listens on 127.0.0.1 only."""
+
+import json
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from multiprocessing import resource_tracker
+from pathlib import Path
+from typing import Any
+
+from distributed import Client, LocalCluster, Security
+from distributed.comm import get_address_host_port
+
+from dask_strata.device import cuda_problem
+from dask_strata.errors import (
+    DeviceError,
+    InvalidValueError,
+    MissingExtraError,
+    MissingFileError,
+    StrataError,
+    listing,
+)
+from dask_strata.extras import install_command, require
+from dask_strata.pipelines.clusters.profiles import (
+    Auto,
+    ClusterFile,
+    Cpu,
+    Cuda,
+    Profile,
+    Scheduler,
+    Tls,
+)
+from dask_strata.pipelines.settings import read_settings
+
+DEFAULT_FILE = "cluster.yaml"
+HOST = "127.0.0.1"
+
+
+class ClusterError(StrataError, ConnectionError):
+    """The scheduler or its workers cannot be reached."""
+
+
+class OwningClient(Client):  # type: ignore[misc]
+    """A client that closes its cluster when it closes."""
+
+    def close(self, *args: Any, **kwargs: Any) -> None:
+        cluster = self.cluster
+        try:
+            if self.status == "running" and not self.asynchronous:
+                # A worker whose heartbeat meets the closing scheduler would log a traceback.
+                with suppress(Exception):
+                    self.sync(self.run, logging.disable, callback_timeout=2)
+            super().close(*args, **kwargs)
+        finally:
+            if cluster is not None:
+                cluster.close()
+
+
+def connect(
+    cluster: str | os.PathLike[str] = DEFAULT_FILE, *, profile: str | None = None
+) -> Client:
+    """Start a local cluster or join a running one, and make its client the current one.
+
+    Parameters
+    ----------
+    cluster
+        A file of profiles, or a scheduler's address such as ``tcp://host:8786``. If the default
+        file is not there, the built-in profiles ``auto``, ``cpu`` and ``cuda`` serve.
+    profile
+        A profile's name. None takes the file's ``default``.
+
+    Returns
+    -------
+    distributed.Client
+        Closing it also closes the cluster, if that was started here.
+    """
+    return open_profile(*find_profile(cluster, profile))
+
+
+def find_profile(cluster: str | os.PathLike[str], name: str | None) -> tuple[Profile, Path]:
+    """The profile, checked but not started, and the folder that its paths are relative to."""
+    where = os.fspath(cluster)
+    if "://" in where:
+        if name is not None:
+            raise InvalidValueError(f"{where} is a scheduler's address, which takes no profile.")
+        return Scheduler(address=where), Path.cwd()
+    path = Path(where).expanduser()
+    built_in = where == DEFAULT_FILE and not path.exists()
+    file = ClusterFile() if built_in else read_settings(path, ClusterFile)
+    name = name or file.default
+    if name not in file.named:
+        origin = f"There is no {DEFAULT_FILE} here, so there is" if built_in else f"{where} has"
+        raise InvalidValueError(
+            f"{origin} no profile {name!r}. The profiles are {listing(file.named, 30)}."
+        )
+    profile = file.named[name]
+    if isinstance(profile, Auto):
+        profile = file.named["cuda" if find_spec("dask_cuda") and not cuda_problem() else "cpu"]
+    return profile, path.absolute().parent
+
+
+def open_profile(profile: Profile, home: Path) -> Client:
+    if isinstance(profile, Scheduler):
+        return _join(profile, home)
+    if isinstance(profile, Auto):
+        raise InvalidValueError("The profiles cpu and cuda cannot be of kind auto.")
+    if isinstance(profile, Cuda):
+        _check_cuda(profile)
+    make = require("dask_cuda").LocalCUDACluster if isinstance(profile, Cuda) else LocalCluster
+    with _interrupts_kept_from_children():
+        cluster = make(**local_arguments(profile, home))
+    try:
+        client = OwningClient(cluster)
+    except BaseException:
+        cluster.close()
+        raise
+    needs = "" if find_spec("bokeh") else f" (needs: {install_command('notebook')})"
+    print(f"Dask dashboard: {client.dashboard_link}{needs}", file=_notices())
+    return client
+
+
+def _check_cuda(profile: Cuda) -> None:
+    """dask-cuda would find some of these packages missing only in a worker that it has started."""
+    if problem := cuda_problem():
+        raise DeviceError(f"The cuda profile cannot start. {problem} The cpu profile needs no GPU.")
+    for setting, value in profile:
+        package = "rmm" if setting.startswith("rmm_") else "cudf" if "cudf" in setting else None
+        if value and package and not find_spec(package):
+            raise MissingExtraError(f"{setting} needs {package}. Run: {install_command('cudf')}")
+    if profile.over_ucx and not find_spec("distributed_ucxx"):
+        raise MissingExtraError(
+            "UCX needs distributed-ucxx. Run: pip install distributed-ucxx-cu13"
+        )
+
+
+def local_arguments(profile: Cpu | Cuda, home: Path) -> dict[str, Any]:
+    """The arguments of `LocalCluster` or `LocalCUDACluster`."""
+    arguments = profile.model_dump(exclude_none=True, exclude={"kind", "dashboard_port"})
+    if profile.local_directory:
+        arguments["local_directory"] = str(_placed(profile.local_directory, home))
+    if devices := arguments.get("CUDA_VISIBLE_DEVICES"):
+        arguments["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
+    return {
+        **arguments,
+        "host": HOST,
+        "dashboard_address": f"{HOST}:{profile.dashboard_port}",
+    }
+
+
+@contextmanager
+def _interrupts_kept_from_children() -> Iterator[None]:
+    """Ctrl-C and Jupyter's stop button signal the whole process group, but workers must live on.
+
+    Threads inherit the mask of signals, and pass it to the processes that they start.
+    """
+    if sys.platform == "win32":
+        yield
+        return
+    resource_tracker.ensure_running()  # Started later, it would clear the mask.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _notices() -> Any:
+    """Standard error, but in Jupyter, which paints it red."""
+    return sys.stdout if "ipykernel" in sys.modules else sys.stderr
+
+
+def _join(profile: Scheduler, home: Path) -> Client:
+    address = profile.address or _address_in(_existing(profile.scheduler_file or "", home))
+    address = address if "://" in address else f"{'tls' if profile.tls else 'tcp'}://{address}"
+    try:
+        get_address_host_port(address, strict=True)
+    except ValueError:
+        raise InvalidValueError(f"{address} is no address such as tcp://host:8786.") from None
+    security = _security(profile.tls, home) if profile.tls else Security()
+    if address.startswith("tls://") and not security.tls_ca_file:
+        raise InvalidValueError(f"{address} needs a profile with tls: ca_file, cert and key.")
+    if profile.tls and not address.startswith(("tls://", "wss://")):
+        raise InvalidValueError(f"The profile has tls, but {address} is not encrypted.")
+    try:
+        client = Client(address, security=security, timeout=profile.timeout)
+    except OSError as error:
+        cause = error.__cause__ or error
+        raise ClusterError(f"Cannot reach the scheduler at {address}: {cause}") from None
+    try:
+        if profile.wait_for_workers:
+            client.wait_for_workers(profile.wait_for_workers, timeout=profile.timeout)
+    except TimeoutError as error:
+        client.close()
+        raise ClusterError(f"The scheduler at {address} has too few workers. {error}") from None
+    return client
+
+
+def _address_in(path: Path) -> str:
+    # Dask itself would wait for ever for a scheduler file that is not there.
+    try:
+        return str(json.loads(path.read_bytes())["address"])
+    except (ValueError, KeyError, TypeError):
+        raise InvalidValueError(f"{path} is not a file that a Dask scheduler wrote.") from None
+
+
+def _security(tls: Tls, home: Path) -> Security:
+    return Security(
+        require_encryption=True,
+        tls_ca_file=str(_existing(tls.ca_file, home)),
+        tls_client_cert=str(_existing(tls.cert, home)),
+        tls_client_key=tls.key and str(_existing(tls.key, home)),
+    )
+
+
+def _placed(path: str, home: Path) -> Path:
+    return home / Path(path).expanduser()
+
+
+def _existing(name: str, home: Path) -> Path:
+    path = _placed(name, home)
+    if not path.is_file():
+        raise MissingFileError(f"The cluster profile names {path}, which is not there.")
+    return path

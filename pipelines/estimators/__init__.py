@@ -1,0 +1,1 @@
+"""The scikit-learn estimators, and how their arguments become feeds."""

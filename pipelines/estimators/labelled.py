@@ -1,0 +1,113 @@
+"""A classifier's arguments as feeds, with features matched by name. No rows are read here."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from dask_strata import checks
+from dask_strata.device import on_gpu
+from dask_strata.errors import InvalidValueError, UnknownColumnError, listing
+from dask_strata.graphs.io.dask_feeds import ArrayFeed, FrameFeed
+from dask_strata.graphs.io.feeds import Feed, SourceFeed
+from dask_strata.graphs.training.passes import Labelled
+from dask_strata.learning.data.features import Features
+from dask_strata.pipelines.dataset import feed_for, is_paths, open_dataset
+from dask_strata.pipelines.roles import arrange, feature_names, is_name
+from dask_strata.sources.memory import MemoryPiece
+
+
+def training_data(data: Any, y: Any, sample_weight: Any) -> tuple[Features, Labelled]:
+    if y is None:
+        raise InvalidValueError(
+            "fit requires y to be passed, but the target y is None. Give the label column's name, "
+            "or one label for each row."
+        )
+    feed, roles = feed_for(data), {"y": y, "sample_weight": sample_weight}
+    names = feature_names(feed, roles)
+    held = _held(feed)
+    sample = held if isinstance(feed, SourceFeed) and hasattr(held, "columns") else None
+    schema = feed.schema.take(feed.schema.positions(names))
+    features = Features.of(schema, _lacked_by_some(feed, names), _width(feed), sample)
+    feed, positions = arrange(feed, names, roles)
+    return features, Labelled(feed, features.layout(np.arange(len(names)), positions, feed.schema))
+
+
+def _lacked_by_some(feed: Feed, names: pd.Index) -> NDArray[np.bool_]:
+    if not isinstance(feed, SourceFeed) or (index := feed.source.index) is None:
+        return np.zeros(len(names), bool)
+    return np.asarray(index.value_counts().reindex(names) < index.n_rows)
+
+
+def validation_data(
+    validation: Any, features: Features, y: Any, sample_weight: Any
+) -> Labelled | float | None:
+    """A share of the rows, data with the label column, or a tuple of data, labels and weights."""
+    if validation is None:
+        return None
+    if is_name(validation) and not is_paths(validation):
+        share = checks.number("validation", validation, 0, 1)
+        if share == 1:
+            raise InvalidValueError("validation must be below 1, or no rows are left to train on.")
+        return share
+    if isinstance(validation, tuple) and not is_paths(validation) and len(validation) in (2, 3):
+        return matched(features, *validation)
+    if not is_name(y):
+        raise InvalidValueError("Since y is no column's name, give validation as (data, labels).")
+    data = open_dataset(validation)
+    weighted = sample_weight is not None and is_name(sample_weight)
+    weights = sample_weight if weighted and sample_weight in data.columns else None
+    return matched(features, data, y, weights)
+
+
+def matched(
+    features: Features,
+    data: Any,
+    y: Any = None,
+    sample_weight: Any = None,
+    *,
+    also: Iterable[Hashable] = (),
+) -> Labelled:
+    """`data` with the features that it has, and then the columns `also` that are not among them."""
+    feed = feed_for(data)
+    schema = feed.schema
+    # An array need not hold the column that was its label.
+    if features.width and _width(feed) not in (None, features.width, len(features.names)):
+        raise InvalidValueError(
+            f"X has {_width(feed)} features, but ShardedClassifier is expecting {features.width} "
+            "features as input."
+        )
+    found = schema.find(features.names)
+    # A panel of genes is expected to lack some, unlike a table.
+    panel = not features.width and schema.in_matrix[found[found >= 0]].any()
+    lacking = (found < 0) & ~features.optional
+    if (found < 0).all() or (lacking.any() and not panel):
+        absent = features.names[lacking if lacking.any() else found < 0]
+        raise UnknownColumnError(
+            f"The model's features include {listing(absent)}, which the data lacks. "
+            f"Its columns are {listing(schema.names, 20)}."
+        )
+    present = np.flatnonzero(found >= 0)
+    names = [*features.names[present], *(name for name in also if name not in features.names)]
+    feed, positions = arrange(feed, names, {"y": y, "sample_weight": sample_weight})
+    return Labelled(feed, features.layout(present, positions, feed.schema))
+
+
+def _width(feed: Feed) -> int | None:
+    """The number of columns, if the data is an array."""
+    schema = feed.source_schema
+    return len(schema) if schema.in_matrix.all() and schema.names.dtype.kind == "i" else None
+
+
+def is_on_gpu(feed: Feed) -> bool:
+    return on_gpu(_held(feed))
+
+
+def _held(feed: Feed) -> Any:
+    """What the feed's partitions are like, if they are in memory or come from Dask."""
+    if isinstance(feed, FrameFeed | ArrayFeed):
+        return (feed.frame if isinstance(feed, FrameFeed) else feed.array)._meta
+    piece = feed.source.pieces[0] if isinstance(feed, SourceFeed) else None
+    return piece.data if isinstance(piece, MemoryPiece) else None

@@ -1,0 +1,82 @@
+"""`QuantileTransformer`: columns as uniform or normal scores, from all of the rows."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any, Self
+
+from dask_strata import checks, storage
+from dask_strata.pipelines.estimators.columnwise import Columnwise
+from dask_strata.pipelines.sketching import Sketch
+from dask_strata.sketches.transforms.coders import LevelCoder, ValueCoder
+from dask_strata.sketches.transforms.scale import RankScale
+
+_MOST_QUANTILES = 100_000
+
+
+class QuantileTransformer(Columnwise):
+    """Map ordered columns to a uniform or a normal distribution, as scikit-learn's does.
+
+    Tied values get the middle of their ranks, the minimum 0 and the maximum 1. Missing values stay
+    missing. In sparse data, which must not be negative, unstored zeros stay zeros.
+
+    Parameters
+    ----------
+    n_quantiles : int from 2 to 100,000, default 1000
+        The most knots of a column. The map is linear between them.
+    output_distribution : "uniform" or "normal", default "uniform"
+    columns : names, default every ordered column
+    """
+
+    _KIND = "quantile transformer"
+    _cuts: RankScale
+
+    def __init__(
+        self,
+        *,
+        n_quantiles: int = 1000,
+        output_distribution: str = "uniform",
+        columns: Hashable | Iterable[Hashable] | None = None,
+    ) -> None:
+        self.n_quantiles = n_quantiles
+        self.output_distribution = output_distribution
+        self.columns = columns
+
+    def fit(self, X: Any, y: Any = None, *, sample_weight: Any = None) -> Self:
+        """Find the knots. A column that `y` or `sample_weight` names is left as it is."""
+        n_knots = self._n_knots()
+        _, summary, seen = self._summarise(X, y, sample_weight, min(1e-3, 1 / n_knots))
+        return self._adopt(RankScale.by_weight(summary, n_knots), seen)
+
+    @classmethod
+    def from_sketch(
+        cls, sketch: Sketch, *, n_quantiles: int = 1000, output_distribution: str = "uniform"
+    ) -> Self:
+        """A fitted transformer for the sketch's columns. No data is read."""
+        made = cls(n_quantiles=n_quantiles, output_distribution=output_distribution)
+        summary = cls._summary_in(sketch)
+        return made._adopt(RankScale.by_weight(summary, made._n_knots()), summary.names)
+
+    def transform(self, X: Any) -> Any:
+        """The scores, in the kind of data that came: float32 for float32, and else float64."""
+        return self._as_output(self._recode(X, lambda _: LevelCoder(self._cuts, self._is_normal())))
+
+    def inverse_transform(self, X: Any) -> Any:
+        """The values that have these scores: floats for numbers, and timestamps for dates."""
+        return self._recode(X, lambda _: ValueCoder(self._cuts, self._is_normal()))
+
+    @classmethod
+    def load(cls, path: storage.PathLike) -> Self:
+        return cls._load(path, RankScale.unpack)
+
+    def _is_normal(self) -> bool:
+        choices = "uniform", "normal"
+        return checks.choice("output_distribution", self.output_distribution, choices) == "normal"
+
+    def _n_knots(self) -> int:
+        """After checking every setting."""
+        self._is_normal()
+        return checks.whole_number("n_quantiles", self.n_quantiles, 2, _MOST_QUANTILES)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags

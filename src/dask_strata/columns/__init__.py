@@ -1,0 +1,1 @@
+"""Column types, the keys that order their values, and the blocks that kernels read."""

@@ -1,0 +1,281 @@
+"""A partition's ordered columns as blocks, the one layout that the kernels read.
+
+A block holds columns of one type, one after another, as float32, float64, int32 or int64.
+"""
+
+import datetime as dt
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dask_strata.columns import types
+from dask_strata.columns.ragged import Flags, Ints
+from dask_strata.device import array_module, on_gpu
+from dask_strata.partition import Partition, is_sparse
+from dask_strata.sketches.cuda import runtime
+
+# A CPU block's scratch arrays should stay in cache. A GPU wants few launches, but sorts short
+# columns, which takes more memory than counting them.
+_CPU_VALUES, _GPU_VALUES, _GPU_SORTED_VALUES = 2**18, 2**27, 2**24
+# With fewer rows than this, copying a frame's columns together beats taking them one by one.
+_SHORT_ROWS = 2**13
+# Row-major columns are turned in groups that fill cache lines, a tile of rows at a time.
+_TURN_COLUMNS, _TILE_VALUES = 16, 2**14
+_OBJECT_KINDS = (
+    ("moment", (dt.datetime, np.datetime64)),
+    ("date", (dt.date,)),
+    ("time", (dt.time,)),
+    ("duration", (dt.timedelta, np.timedelta64)),
+    ("number", (int, float, Decimal, np.integer, np.floating, np.bool_)),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    #: The columns' positions in the schema.
+    positions: Ints
+    type: str
+    #: Raw values, on the host or on the GPU. NaN is missing.
+    values: Any
+    offsets: Ints
+    n_rows: int
+    #: Which values are null, or None.
+    nulls: Any = None
+    #: The row of each value of a sparse block. In other rows, the column is zero.
+    rows: Any = None
+
+    def converted(self, type_: str) -> "Block":
+        return replace(self, type=type_, values=types.convert(self.values, self.type, type_))
+
+    def column(self, local: int) -> "Block":
+        start, stop = self.offsets[local : local + 2]
+        values, nulls, rows = (
+            None if array is None else array[start:stop]
+            for array in (self.values, self.nulls, self.rows)
+        )
+        offsets = np.array([0, stop - start])
+        return Block(self.positions[[local]], self.type, values, offsets, self.n_rows, nulls, rows)
+
+    def spread(self, per_column: Any, xp: Any) -> Any:
+        """An array with one item a column, as one of module `xp` that broadcasts to `shaped`."""
+        if self.rows is None:
+            return xp.asarray(per_column)[:, None]
+        return xp.asarray(np.repeat(per_column, np.diff(self.offsets)))
+
+    def shaped(self, per_value: Any) -> Any:
+        """Columns by rows for a dense block. A sparse one's values stay flat."""
+        if self.rows is None:
+            return per_value.reshape(len(self.positions), self.n_rows)
+        return per_value
+
+
+def blocks_of(partition: Partition, wanted: Flags, *, singly: bool = False) -> Iterator[Block]:
+    """The columns whose positions are `wanted`. Positions beyond its end are not.
+
+    With `singly`, a frame's columns come one by one, and so are not copied.
+    """
+    size = _CPU_VALUES
+    if partition.device == "cuda":
+        size = _GPU_SORTED_VALUES if is_sparse(partition.matrix) else 64 * partition.n_rows
+        size = min(max(size, _GPU_SORTED_VALUES), _GPU_VALUES)
+    local = _chosen(partition.frame_positions, wanted)
+    if len(local):
+        yield from _frame_blocks(partition, local, 1 if singly else size)
+    local = _chosen(partition.matrix_positions, wanted)
+    if len(local):
+        matrix = partition.matrix
+        matrix = matrix if len(local) == matrix.shape[1] else matrix[:, local]
+        split = _sparse_blocks if is_sparse(matrix) else _dense_blocks
+        yield from split(matrix, partition.matrix_positions[local], size)
+
+
+def _chosen(positions: Ints, wanted: Flags) -> Ints:
+    inside = np.flatnonzero(positions < len(wanted))
+    return inside[wanted[positions[inside]]]
+
+
+def _frame_blocks(partition: Partition, local: Ints, size: int) -> Iterator[Block]:
+    frame, positions = partition.frame, partition.frame_positions
+    width = max(1, size // max(len(frame), 1))
+    for_gpu = partition.device == "cuda" or on_gpu(frame)
+    joined = runtime.current().joined if for_gpu else np.concatenate
+    is_short = len(frame) < _SHORT_ROWS and not on_gpu(frame)
+    # Going through all the columns once is several times faster than `iloc` for each.
+    all_series = cache(lambda: [series for _, series in frame.items()])
+    codes, dtypes = pd.factorize(frame.dtypes.to_numpy()[local])
+    for code, dtype in enumerate(dtypes):
+        alike = local[codes == code]
+        for group in np.split(alike, range(width, len(alike), width)):
+            singles = (column_block(all_series()[i], positions[i]) for i in group)
+            if len(group) == 1 or not types.is_ordered(dtype):
+                yield from singles
+            elif is_short and isinstance(dtype, np.dtype):
+                yield from _dense_blocks(frame.iloc[:, group].to_numpy(), positions[group], size)
+            else:
+                yield _stacked(list(singles), joined)
+
+
+def _stacked(singles: Sequence[Block], joined: Callable[[list[Any]], Any]) -> Block:
+    """Columns of one type as one block."""
+    n_rows = singles[0].n_rows
+    values, nulls = joined([each.values for each in singles]), None
+    if any(each.nulls is not None for each in singles):
+        none = array_module(values).zeros(n_rows, bool)
+        nulls = joined([none if each.nulls is None else each.nulls for each in singles])
+    positions = np.concatenate([each.positions for each in singles])
+    offsets = np.arange(len(singles) + 1) * n_rows
+    return Block(positions, singles[0].type, values, offsets, n_rows, nulls)
+
+
+def column_block(series: Any, position: Any = 0) -> Block:
+    """One pandas or cuDF series."""
+    if isinstance(series.dtype, pd.SparseDtype):
+        series = series.sparse.to_dense()
+    if types.of_dtype(series.dtype) == types.OTHER:
+        type_, values, nulls = _unordered(len(series))
+    elif on_gpu(series):
+        type_, values, nulls = _from_cudf(series)
+    elif series.dtype == object:
+        type_, values, nulls = _from_objects(series)
+    elif isinstance(series.dtype, np.dtype):
+        type_, values, nulls = _from_array(series.to_numpy())
+    else:
+        type_, values, nulls = _from_arrow(pa.array(series))
+    n_rows = len(series)
+    return Block(np.array([position]), type_, values, np.array([0, n_rows]), n_rows, nulls)
+
+
+def _dense_blocks(matrix: Any, positions: Ints, size: int) -> Iterator[Block]:
+    n_rows = matrix.shape[0]
+    width = max(1, size // max(n_rows, 1))
+    group = width if on_gpu(matrix) else width * -(-_TURN_COLUMNS // width)
+    for first in range(0, len(positions), group):
+        columns = _by_column(matrix[:, first : first + group])
+        for start in range(0, len(columns), width):
+            type_, values, nulls = _from_array(columns[start : start + width].ravel())
+            own = positions[first + start : first + start + width]
+            yield Block(own, type_, values, np.arange(len(own) + 1) * n_rows, n_rows, nulls)
+
+
+def _by_column(matrix: Any) -> Any:
+    """The transpose of `matrix`, with the values of each column side by side."""
+    if on_gpu(matrix) or matrix.strides[0] == matrix.itemsize:
+        return matrix.T
+    turned = np.empty(matrix.shape[::-1], matrix.dtype)
+    tile = max(_TURN_COLUMNS, _TILE_VALUES // matrix.shape[1])
+    for start in range(0, len(matrix), tile):
+        turned[:, start : start + tile] = matrix[start : start + tile].T
+    return turned
+
+
+def _sparse_blocks(matrix: Any, positions: Ints, size: int) -> Iterator[Block]:
+    columns = matrix.tocsc()
+    offsets = np.asarray(columns.indptr.tolist(), np.int64)
+    start = 0
+    while start < len(positions):
+        stop = max(start + 1, int(np.searchsorted(offsets, offsets[start] + size, "right")) - 1)
+        entries = slice(offsets[start], offsets[stop])
+        type_, values, _ = _from_array(columns.data[entries])
+        own = offsets[start : stop + 1] - offsets[start]
+        rows = columns.indices[entries]
+        yield Block(positions[start:stop], type_, values, own, matrix.shape[0], rows=rows)
+        start = stop
+
+
+def _unordered(n_rows: int, type_: str = types.OTHER) -> tuple[str, Any, Any]:
+    return type_, np.zeros(n_rows, np.int32), np.ones(n_rows, bool)
+
+
+def _from_array(values: Any) -> tuple[str, Any, Any]:
+    """The type, raw values and nulls of a NumPy or CuPy array."""
+    if values.dtype == object:
+        return _from_objects(pd.Series(values, dtype=object))
+    xp, type_ = array_module(values), types.of_dtype(values.dtype)
+    kind, size = values.dtype.kind, values.dtype.itemsize
+    if type_ == types.OTHER:
+        return _unordered(len(values))
+    if kind in "Mm":
+        ticks = np.ascontiguousarray(values, f"{kind}8[{types.parts(type_)[1]}]").view(np.int64)
+        return type_, ticks, ticks == types.LOWEST
+    if type_ == "uint64":
+        return type_, values.astype(xp.int64) ^ types.LOWEST, None
+    narrow = size <= 4 and type_ != "uint32"
+    raw = f"{'float' if kind == 'f' else 'int'}{32 if narrow else 64}"
+    return type_, xp.ascontiguousarray(values, raw), None
+
+
+def _from_objects(series: pd.Series) -> tuple[str, Any, Any]:
+    """Python objects are ordered if they are all of one kind that a typed column can hold."""
+    if pd.api.types.infer_dtype(series) == "string":
+        return _unordered(len(series))
+    kinds = {_kind_of_object(each) for each in set(map(type, series.dropna()))}
+    try:
+        if kinds <= {"number"} or kinds in ({"date"}, {"time"}):
+            return _from_arrow(_arrow_of(series))
+        if kinds <= {"date", "moment"} or kinds == {"duration"}:
+            # Arrow would drop nanoseconds, and the time of a datetime that stands among dates.
+            convert = pd.to_timedelta if "duration" in kinds else pd.to_datetime
+            return _from_arrow(pa.array(convert(series)))
+    except (pa.ArrowException, OverflowError, TypeError, ValueError):
+        pass
+    return _unordered(len(series))
+
+
+def _kind_of_object(class_: type) -> str:
+    return next((kind for kind, bases in _OBJECT_KINDS if issubclass(class_, bases)), types.OTHER)
+
+
+def _arrow_of(series: pd.Series) -> Any:
+    try:
+        return pa.array(series, from_pandas=True)
+    except OverflowError:
+        return pa.array(series, pa.uint64(), from_pandas=True)
+
+
+def _from_arrow(array: Any) -> tuple[str, Any, Any]:
+    array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    type_ = types.of_arrow(array.type)
+    if type_ in (types.NULL, types.OTHER):
+        return _unordered(len(array), type_)
+    family = types.family(type_)
+    nulls = array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None
+    if family == "decimal":
+        wide = array.cast(pa.decimal128(array.type.precision, array.type.scale))
+        words = np.frombuffer(wide.buffers()[1] or b"", np.int64)
+        return type_, words[2 * wide.offset : 2 * (wide.offset + len(wide)) : 2].copy(), nulls
+    if pa.types.is_decimal(array.type):
+        # Parsing gives the nearest float64, which Arrow's direct cast does not promise.
+        array = array.cast(pa.string()).cast(pa.float64())
+    elif family == "date":
+        array = array.cast(pa.date32()).view(pa.int32())
+    elif not types.is_number(type_):
+        array = (array.cast(pa.time64("ns")) if family == "time" else array).view(pa.int64())
+    if nulls is not None and family != "float":
+        array = pc.fill_null(array, False if family == "bool" else 0)
+    return type_, _from_array(array.to_numpy(zero_copy_only=False))[1], nulls
+
+
+def _from_cudf(series: Any) -> tuple[str, Any, Any]:
+    type_ = types.of_dtype(series.dtype)
+    family, _, zone = types.parts(type_)
+    if family in ("timestamp", "duration"):
+        numbers = (series.dt.tz_convert(None) if zone else series).astype("int64")
+    elif series.dtype.kind in "biuf":
+        numbers = series
+    else:
+        return _from_arrow(series.to_arrow())
+    if not series.null_count:
+        return type_, _from_array(numbers.values)[1], None
+    if family == "float":
+        # `values` gives NaN for nulls, but only under NumPy's dtypes. `fillna` would fill NaN too.
+        plain = numbers if isinstance(numbers.dtype, np.dtype) else numbers.astype(type_)
+        return type_, _from_array(plain.values)[1], None
+    filled = numbers.fillna(False if family == "bool" else 0)
+    return type_, _from_array(filled.values)[1], series.isna().values

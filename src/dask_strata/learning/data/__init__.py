@@ -1,0 +1,1 @@
+"""From partitions to batches: surveying, encoding, dealing and spooling rows."""

@@ -1,0 +1,109 @@
+"""Partitions as the compact rows that the network reads. One encoder serves fit and prediction."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from dask_strata import storage
+from dask_strata.device import array_module, to_host
+from dask_strata.learning.data import vocabulary
+from dask_strata.learning.data.features import CATEGORICAL, Features, Layout
+from dask_strata.learning.data.rows import MISSING_RANK, TOP_RANK, Entries, Rows, Shape
+from dask_strata.partition import Partition
+from dask_strata.sketches.transforms.scale import RankScale
+
+#: A categorical column's codes: missing, rare or unseen, and then one for each of its levels.
+_MISSING, _POOLED, _FIRST_LEVEL = range(3)
+
+
+@dataclass(frozen=True, eq=False)
+class Encoder:
+    features: Features
+    scale: RankScale
+    levels: tuple[pd.Index, ...]
+    #: For each sparse feature, the typical size of its non-zero values.
+    sparse_units: NDArray[np.float32]
+    classes: pd.Index
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(
+            len(self.classes),
+            tuple(self.scale.n_knots.tolist()),
+            tuple(_FIRST_LEVEL + len(levels) for levels in self.levels),
+            len(self.sparse_units),
+        )
+
+    def encode(self, partition: Partition, layout: Layout) -> Rows:
+        """The partition's rows. If the layout has a label, only those rows that have one."""
+        inputs = self._ranks(partition, layout), self._categories(partition, layout)
+        entries = self._entries(partition, layout) if len(self.sparse_units) else None
+        if layout.label is None:
+            return Rows(*inputs, entries)
+        codes, values = layout.labels(partition)
+        vocabulary.check_comparable(self.classes, values, layout.label[1])
+        weights = layout.weights(partition)
+        labels = np.append(self._class_numbers(values), np.int32(0))[codes]
+        narrow = None if weights is None else weights.astype(np.float32)
+        rows = Rows(*inputs, entries, labels, narrow)
+        return rows if (codes >= 0).all() else rows.take(np.flatnonzero(codes >= 0))
+
+    def _ranks(self, partition: Partition, layout: Layout) -> NDArray[np.uint16]:
+        shape = (len(self.scale.names), partition.n_rows)
+        ranks = np.full(shape, MISSING_RANK, np.uint16)
+        if ranks.size:
+            for block, levels in self.scale.levels(layout.numeric(partition)):
+                xp = array_module(levels)
+                codes = xp.where(xp.isnan(levels), MISSING_RANK, xp.rint(levels * TOP_RANK))
+                ranks[block.positions] = to_host(codes.astype(np.uint16))
+        return np.ascontiguousarray(ranks.T)
+
+    def _categories(self, partition: Partition, layout: Layout) -> NDArray[np.int32]:
+        categories = np.full((partition.n_rows, len(self.levels)), _MISSING, np.int32)
+        names = self.features.of_kind(CATEGORICAL)
+        for place, (codes, values) in layout.categorical(partition, names):
+            vocabulary.check_comparable(self.levels[place], values, names[place])
+            found = vocabulary.look_up(self.levels[place], values)
+            known = np.where(found < 0, _POOLED, _FIRST_LEVEL + found)
+            # A missing value's code of -1 picks the last item.
+            categories[:, place] = np.append(known, _MISSING)[codes]
+        return categories
+
+    def _entries(self, partition: Partition, layout: Layout) -> Entries:
+        matrix = layout.sparse(partition, len(self.sparse_units))
+        ratios = np.divide(matrix.data, self.sparse_units[matrix.indices], dtype=np.float64)
+        values = np.arcsinh(ratios, out=ratios).astype(np.float32)
+        return Entries(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), values)
+
+    def _class_numbers(self, labels: pd.Index) -> NDArray[np.int32]:
+        """Unseen labels get negative numbers from a hash, so that all partitions agree on them."""
+        numbers = vocabulary.look_up(self.classes, labels)
+        unseen = np.array([repr(label) for label in labels[numbers < 0]], object)
+        numbers[numbers < 0] = -1 - (pd.util.hash_array(unseen) >> 34).astype(np.int32)
+        return numbers
+
+    def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The manifest's values and the parts for `storage.save`."""
+        scale, knots = self.scale.pack()
+        contents = {
+            **knots,
+            **{f"levels.{i}": vocabulary.to_table(each) for i, each in enumerate(self.levels)},
+            "sparse_units": self.sparse_units,
+            "labels": vocabulary.to_table(self.classes),
+        }
+        return {"features": self.features.describe(), "scale": scale}, contents
+
+    @classmethod
+    def restore(cls, stored: storage.Stored) -> Self:
+        features = Features.from_description(stored.meta["features"])
+        n_categorical = len(features.of_kind(CATEGORICAL))
+        return cls(
+            features,
+            RankScale.unpack(stored.meta["scale"], stored),
+            tuple(vocabulary.from_table(stored[f"levels.{i}"]) for i in range(n_categorical)),
+            stored["sparse_units"],
+            vocabulary.from_table(stored["labels"]),
+        )

@@ -1,0 +1,176 @@
+"""A classifier's features by kind, and where a feed has them. Columns are matched by name."""
+
+import hashlib
+import json
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import scipy.sparse
+from numpy.typing import NDArray
+
+from dask_strata import storage
+from dask_strata.columns import types
+from dask_strata.columns.blocks import column_block
+from dask_strata.device import to_host
+from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
+from dask_strata.learning.data import vocabulary
+from dask_strata.partition import Partition, Positions, Schema, is_sparse, name_index
+from dask_strata.sketches.leaf import read_weights
+
+NUMERIC, CATEGORICAL, SPARSE = range(3)
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """The arrays have one item a feature, in the order of the data that was fitted."""
+
+    names: pd.Index
+    kinds: NDArray[np.int8]
+    #: Whether data may lack the feature, as some of the files that were fitted did.
+    optional: NDArray[np.bool_]
+    #: If they come from an array, whose columns have no names but their numbers, its width.
+    width: int | None
+
+    @classmethod
+    def of(
+        cls,
+        schema: Schema,
+        optional: NDArray[np.bool_],
+        width: int | None,
+        sample: pd.DataFrame | None,
+    ) -> Self:
+        """Columns of objects are categorical, unless a `sample` shows numbers or times in them."""
+        if not len(schema):
+            raise InvalidValueError("The data has no columns to learn from, besides the label.")
+        unusable = schema.names[[_is_unusable(dtype) for dtype in schema.dtypes]]
+        if len(unusable):
+            raise InvalidTypeError(
+                f"Column {listing(unusable)} holds nested or complex values. Leave it out with "
+                "open_dataset(data, columns=...), or flatten it."
+            )
+        found = types.of_dtypes(schema.dtypes)
+        if sample is not None:
+            for i in np.flatnonzero(found == types.NULL):
+                found[i] = column_block(sample[schema.names[i]]).type
+        kinds = np.where(np.isin(found, [types.NULL, types.OTHER]), CATEGORICAL, NUMERIC)
+        kinds[schema.in_matrix & schema.sparse] = SPARSE
+        return cls(schema.names, kinds.astype(np.int8), optional, width)
+
+    def of_kind(self, kind: int) -> pd.Index:
+        return self.names[self.kinds == kind]
+
+    def layout(self, present: Positions, roles: Mapping[str, int], schema: Schema) -> "Layout":
+        """The layout of a feed that begins with the `present` features, and has these `roles`."""
+        places = np.empty(len(self.names), np.int64)
+        for kind in (NUMERIC, CATEGORICAL, SPARSE):
+            places[self.kinds == kind] = np.arange(np.count_nonzero(self.kinds == kind))
+        kinds, own = np.full(len(schema), -1, np.int8), np.zeros(len(schema), np.int64)
+        kinds[: len(present)], own[: len(present)] = self.kinds[present], places[present]
+        named = {role: (position, schema.names[position]) for role, position in roles.items()}
+        return Layout(kinds, own, named.get("y"), named.get("sample_weight"))
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "names": storage.names_to_json(self.names),
+            "kinds": self.kinds.tolist(),
+            "optional": self.optional.tolist(),
+            "width": self.width,
+        }
+
+    @classmethod
+    def from_description(cls, meta: Mapping[str, Any]) -> Self:
+        names = name_index(storage.names_from_json(meta["names"]))
+        return cls(
+            names, np.array(meta["kinds"], np.int8), np.array(meta["optional"]), meta["width"]
+        )
+
+    def digest(self) -> str:
+        text = json.dumps([storage.names_to_json(self.names), self.kinds.tolist()])
+        return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _is_unusable(dtype: Any) -> bool:
+    nested = isinstance(dtype, pd.ArrowDtype) and pa.types.is_nested(dtype.pyarrow_dtype)
+    return bool(nested or dtype.kind == "c")
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """For each column of a feed, its kind (-1 if no feature) and its place among that kind."""
+
+    kinds: NDArray[np.int8]
+    places: Positions
+    #: The position and the name of each.
+    label: tuple[int, Hashable] | None = None
+    weight: tuple[int, Hashable] | None = None
+    #: Weights are divided by this, which brings any scale within float32's range.
+    weight_unit: float = 1.0
+
+    def numeric(self, partition: Partition) -> Partition:
+        """The partition with its numeric features placed first, and dense."""
+        places = np.where(self.kinds == NUMERIC, self.places, np.iinfo(np.int64).max)
+        matrix, positions = partition.matrix, partition.matrix_positions
+        if is_sparse(matrix):
+            local = np.flatnonzero(self.kinds[positions] == NUMERIC)
+            matrix, positions = matrix[:, local].toarray() if len(local) else None, positions[local]
+        return replace(
+            partition,
+            frame_positions=places[partition.frame_positions],
+            matrix=matrix,
+            matrix_positions=places[positions],
+        )
+
+    def categorical(
+        self, partition: Partition, names: pd.Index
+    ) -> Iterator[tuple[int, tuple[NDArray[np.intp], pd.Index]]]:
+        """The place, the codes and the distinct values of each categorical feature that is here."""
+        for position in np.flatnonzero(self.kinds == CATEGORICAL):
+            if (column := partition.column(int(position))) is not None:
+                place = int(self.places[position])
+                yield place, vocabulary.factorize(column, names[place])
+
+    def sparse(self, partition: Partition, width: int) -> Any:
+        """The sparse features as CSR on the host, with no entry that is zero or missing."""
+        blocks = []
+        local = np.flatnonzero(self.kinds[partition.matrix_positions] == SPARSE)
+        if len(local):
+            matrix = to_host(partition.matrix)
+            matrix = matrix if len(local) == matrix.shape[1] else matrix[:, local]
+            blocks.append(_placed(matrix, self.places[partition.matrix_positions[local]], width))
+        local = np.flatnonzero(self.kinds[partition.frame_positions] == SPARSE)
+        if len(local):
+            frame = to_host(partition.frame).iloc[:, local]
+            all_sparse = all(isinstance(dtype, pd.SparseDtype) for dtype in frame.dtypes)
+            matrix = frame.sparse.to_coo() if all_sparse else frame.to_numpy(float, na_value=np.nan)
+            blocks.append(_placed(matrix, self.places[partition.frame_positions[local]], width))
+        empty = scipy.sparse.csr_array((partition.n_rows, width), dtype=np.float32)
+        return sum(blocks[1:], blocks[0]) if blocks else empty
+
+    def labels(self, partition: Partition) -> tuple[NDArray[np.intp], pd.Index]:
+        """Each row's position among the distinct labels, or -1 if it has none, and those labels."""
+        assert self.label is not None
+        column = partition.column(self.label[0])
+        if column is None:
+            return np.full(partition.n_rows, -1), pd.Index([], dtype=object)
+        return vocabulary.factorize(column, self.label[1])
+
+    def weights(self, partition: Partition) -> NDArray[np.float64] | None:
+        if self.weight is None:
+            return None
+        return np.asarray(to_host(read_weights(partition, *self.weight)) / self.weight_unit)
+
+
+def _placed(matrix: Any, places: Positions, width: int) -> Any:
+    rows = scipy.sparse.csr_array(matrix)
+    largest = float(np.finfo(np.float32).max)
+    with np.errstate(over="ignore"):
+        values = rows.data.astype(np.float32)
+    np.nan_to_num(values, copy=False, posinf=largest, neginf=-largest)
+    features = places.astype(np.int32)[rows.indices]
+    placed = scipy.sparse.csr_array((values, features, rows.indptr.copy()), (rows.shape[0], width))
+    placed.eliminate_zeros()
+    return placed

@@ -1,0 +1,200 @@
+"""The first pass of a fit: all that must be known before any row is encoded, from a single read.
+
+Surveys merge as a tree. None grows with the rows, but for one count a class and one a partition.
+"""
+
+import hashlib
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from dask_strata.columns import types
+from dask_strata.errors import InvalidValueError
+from dask_strata.learning.data import vocabulary
+from dask_strata.learning.data.dealing import Holdout
+from dask_strata.learning.data.encoding import Encoder
+from dask_strata.learning.data.features import CATEGORICAL, NUMERIC, SPARSE, Features, Layout
+from dask_strata.learning.data.vocabulary import MOST_COUNTED, Counts
+from dask_strata.learning.train import recipe
+from dask_strata.partition import Partition, is_sparse
+from dask_strata.sketches import merging
+from dask_strata.sketches.leaf import summarise
+from dask_strata.sketches.summary import Summary
+from dask_strata.sketches.transforms.scale import RankScale
+
+_EPS = 1e-3
+_KNOTS = 1025
+_LARGEST = np.finfo(np.float32).max
+_NOWHERE = np.iinfo(np.int32).max
+#: About what a Python string takes besides its pointer.
+_OBJECT_BYTES = 56
+_BYTES_A_SECOND = 30e6
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    summary: Summary
+    levels: list[Counts]
+    #: For each sparse feature, the number of its non-zeros and the sum of their logarithms.
+    sparse: NDArray[np.float64]
+    labels: Counts
+    #: For each label, the first partition that has a row of it with any weight.
+    homes: NDArray[np.int32]
+    #: The rows with a label and any weight, by partition, and the largest weight.
+    rows: dict[int, int]
+    top_weight: float
+    #: Whether every partition was small enough to keep.
+    kept: bool
+    #: The most seconds by which a task took longer than its size explains, such as to load kernels.
+    warm_up: float
+
+    def __sizeof__(self) -> int:
+        values = sum(len(counts.rows) for counts in (self.labels, *self.levels))
+        return sys.getsizeof(self.summary) + self.sparse.nbytes + _OBJECT_BYTES * values
+
+
+@dataclass(frozen=True, eq=False)
+class Kept:
+    """A partition that waits for the second pass."""
+
+    partition: Partition
+    nbytes: int
+
+    def __sizeof__(self) -> int:
+        return self.nbytes
+
+
+@dataclass(frozen=True, eq=False)
+class Census:
+    """What the scatter must know of the rows."""
+
+    read: int
+    unlabelled: int
+    rows: dict[int, int]
+    #: The labels in the order of their classes, and the home of each.
+    labels: Counts
+    homes: NDArray[np.int32]
+    top_weight: float
+    encoded_bytes: int
+    kept: bool
+    #: The same for the same rows, however they were partitioned.
+    digest: str
+
+    def holdout(self, classes: pd.Index, rate: float | None) -> Holdout:
+        """Hold out `rate` of the rows, or if it is None, a share that small classes are spared."""
+        same = classes.equals(self.labels.values)
+        found = np.arange(len(classes)) if same else vocabulary.look_up(self.labels.values, classes)
+        counts = np.where(found < 0, 0, self.labels.rows[found])
+        if rate is None:
+            rate = recipe.validation_rate(sum(self.rows.values()))
+            return Holdout(rate, counts >= recipe.MIN_ROWS_TO_HOLD_OUT, self.homes[found])
+        return Holdout(rate, counts > 1, self.homes[found])
+
+
+def survey(
+    partition: Partition, features: Features, layout: Layout, keep_bytes: int
+) -> tuple[Survey, Kept | None]:
+    """The partition's survey, and the partition itself if it takes at most `keep_bytes`."""
+    began = time.monotonic()
+    numeric, categorical = features.of_kind(NUMERIC), features.of_kind(CATEGORICAL)
+    undeclared = np.full(len(numeric), types.NULL, object)
+    summary = summarise(layout.numeric(partition), numeric, undeclared, _EPS)
+    levels = [Counts.none()] * len(categorical)
+    for place, (codes, values) in layout.categorical(partition, categorical):
+        levels[place] = Counts.of(codes, values).commonest(MOST_COUNTED)
+
+    codes, values = layout.labels(partition)
+    weights = layout.weights(partition)
+    usable = codes >= 0 if weights is None else (codes >= 0) & (weights > 0)
+    homes = np.full(len(values), _NOWHERE, np.int32)
+    homes[codes[usable]] = partition.number
+
+    size = _nbytes(partition)
+    found = Survey(
+        summary, levels, _sparse_sums(partition, features, layout), Counts.of(codes, values), homes,
+        {partition.number: int(usable.sum())},
+        1.0 if weights is None else float(weights.max(initial=0)), size <= keep_bytes,
+        max(time.monotonic() - began - size / _BYTES_A_SECOND, 0.0),
+    )  # fmt: skip
+    return found, Kept(partition, size) if found.kept else None
+
+
+def _sparse_sums(partition: Partition, features: Features, layout: Layout) -> NDArray[np.float64]:
+    width = int(np.count_nonzero(features.kinds == SPARSE))
+    if not width:
+        return np.zeros((2, 0))
+    matrix = layout.sparse(partition, width)
+    terms = (None, np.log(np.abs(matrix.data)))
+    return np.stack([np.bincount(matrix.indices, each, width) for each in terms], dtype=float)
+
+
+def _nbytes(partition: Partition) -> int:
+    """Dask's own estimate samples at random, but a partition that is read again must not differ."""
+    frame, matrix = partition.frame, partition.matrix
+    objects = sum(dtype == np.dtype(object) for dtype in frame.dtypes) * partition.n_rows
+    arrays: Any = [matrix.data, matrix.indices] if is_sparse(matrix) else [matrix]
+    matrix_bytes = sum(array.nbytes for array in arrays if array is not None)
+    return int(frame.memory_usage().sum() + _OBJECT_BYTES * objects + matrix_bytes)
+
+
+def combine(parts: Sequence[Survey]) -> Survey:
+    if len(parts) == 1:
+        return parts[0]
+    labels, places = Counts.merge([part.labels for part in parts])
+    homes = np.full(len(labels.rows), _NOWHERE, np.int32)
+    np.minimum.at(homes, places, np.concatenate([part.homes for part in parts]))
+    columns = zip(*(part.levels for part in parts), strict=True)
+    return Survey(
+        merging.combine([part.summary for part in parts]),
+        [Counts.merge(column)[0].commonest(MOST_COUNTED) for column in columns],
+        np.sum([part.sparse for part in parts], axis=0),
+        labels,
+        homes,
+        {number: count for part in parts for number, count in part.rows.items()},
+        max(part.top_weight for part in parts),
+        all(part.kept for part in parts),
+        max(part.warm_up for part in parts),
+    )
+
+
+def finish(parts: Sequence[Survey], features: Features) -> tuple[Encoder, Census]:
+    whole = combine(parts)
+    read, usable = whole.summary.n_rows, sum(whole.rows.values())
+    if not usable:
+        raise InvalidValueError(
+            f"There is nothing to learn from: of the {read:,} rows read, none has a label and a "
+            "weight above zero."
+        )
+    non_zeros, logs = whole.sparse
+    order = vocabulary.sort_order(whole.labels.values)
+    labels = Counts(whole.labels.values.take(order), whole.labels.rows[order])
+    encoder = Encoder(
+        features,
+        RankScale.evenly(whole.summary, _KNOTS),
+        tuple(counts.levels() for counts in whole.levels),
+        # The geometric mean is near the median of counts, and merges exactly.
+        np.exp(logs / np.maximum(non_zeros, 1)).clip(max=_LARGEST).astype(np.float32),
+        labels.values,
+    )
+    row_bytes = 2 * len(whole.summary.names) + 4 * len(whole.levels) + 8 + 8 * bool(len(logs))
+    census = Census(
+        read, read - int(whole.labels.rows.sum()), whole.rows, labels, whole.homes[order],
+        whole.top_weight, row_bytes * usable + 8 * int(non_zeros.sum()), whole.kept,
+        _digest(whole, labels),
+    )  # fmt: skip
+    return encoder, census
+
+
+def _digest(whole: Survey, labels: Counts) -> str:
+    """A digest of what is counted exactly: the classes, and each column's gaps and extremes."""
+    summary, classes = whole.summary, labels.values
+    ends = [keys[[0, -1]] for keys, *_ in summary.entries if len(keys)]
+    counts = [labels.rows, summary.count, summary.missing, whole.sparse[0], *ends]
+    some_labels = repr(classes[:: len(classes) // 1000 + 1].tolist()).encode()
+    return hashlib.sha256(b"".join([some_labels, *(each.tobytes() for each in counts)])).hexdigest()

@@ -1,0 +1,1 @@
+"""A fitted model: its weights, its stored form, and scoring with it."""

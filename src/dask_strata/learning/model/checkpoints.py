@@ -1,0 +1,124 @@
+"""A fit's `checkpoint_dir`: its latest checkpoint while it runs, and its model once it has ended.
+
+Worker ranks write their class weights, and the client then adds the manifest. Each checkpoint has a
+folder of its own, so that one being written never touches the last whole one.
+"""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from fsspec.implementations.local import LocalFileSystem
+
+from dask_strata import storage
+from dask_strata.errors import FileAccessError, InvalidValueError, OccupiedPathError
+from dask_strata.learning.data.encoding import Encoder
+from dask_strata.learning.model import fitted as model
+from dask_strata.learning.model import stored
+from dask_strata.learning.model.snapshot import Snapshot
+
+KIND = "classifier checkpoint"
+VERSION = 1
+_MODEL = "model"
+_CHECKPOINT = re.compile(r"checkpoint-([0-9a-f]{16})-(\d+)")
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    encoder: Encoder
+    snapshot: Snapshot
+    #: What the fit was of. Only the same fit may resume it.
+    facts: Mapping[str, Any]
+
+
+def model_path(path: storage.PathLike) -> str:
+    """`path`, or the folder of its model if it is a `checkpoint_dir`."""
+    fs, root = storage.located(path)
+    inside = not fs.exists(f"{root}/{storage.MANIFEST}") and fs.isdir(f"{root}/{_MODEL}")
+    return f"{os.fspath(path)}/{_MODEL}" if inside else os.fspath(path)
+
+
+class CheckpointFolder:
+    def __init__(self, path: storage.PathLike) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise InvalidValueError(f"checkpoint_dir must be a path or None, not {path!r}.")
+        self._fs, self._root = storage.located(path)
+        # Workers have other working directories.
+        self.path: str = self._root if isinstance(self._fs, LocalFileSystem) else os.fspath(path)
+        self.model_folder = f"{self.path}/{_MODEL}"
+        if self._fs.exists(f"{self._root}/{storage.MANIFEST}"):
+            raise OccupiedPathError(
+                f"{self.path} was written by save. Give checkpoint_dir a folder of its own."
+            )
+        storage.check_writable(self.model_folder, model.KIND)
+        try:
+            self._fs.makedirs(self._root, exist_ok=True)
+        except OSError as error:
+            raise FileAccessError(f"Cannot use {self.path} as checkpoint_dir: {error}") from error
+
+    def prefix(self, gang: str) -> str:
+        """With a step added, the folder of a checkpoint by this gang."""
+        return f"{self.path}/checkpoint-{gang}-"
+
+    def latest(self) -> Checkpoint | None:
+        for _, name in sorted(self._checkpoints(), reverse=True):
+            if self._fs.exists(f"{self._root}/{name}/{storage.MANIFEST}"):
+                found = storage.load(f"{self.path}/{name}", KIND, VERSION)
+                return Checkpoint(Encoder.restore(found), stored.restore(found), found.meta["fit"])
+        return None
+
+    def check_same_fit(self, checkpoint: Checkpoint, facts: Mapping[str, Any]) -> None:
+        """Refuse a checkpoint that differs in a fact that both fits know."""
+        for name, value in facts.items():
+            if checkpoint.facts.get(name, value) != value:
+                raise InvalidValueError(
+                    f"checkpoint_dir {self.path} holds an unfinished fit that differs in its "
+                    f"{name}. Run that fit again, remove the folder, or choose another."
+                )
+
+    def commit(self, gang: str, checkpoint: Checkpoint) -> None:
+        """Make whole a checkpoint whose class weights are written, and remove earlier ones."""
+        step = checkpoint.snapshot.meta["step"]
+        self._check_reachable(checkpoint.snapshot)
+        meta, contents = checkpoint.encoder.describe()
+        described = {**meta, "fit": checkpoint.facts}
+        folder = f"{self.prefix(gang)}{step}"
+        stored.save(folder, KIND, VERSION, checkpoint.snapshot, described, contents)
+        self._clear(before=step)
+
+    def finish(self, fitted: model.Model, meta: Mapping[str, Any]) -> model.Model:
+        """Make whole the fit's model, which then takes the place of its checkpoints."""
+        self._check_reachable(fitted.snapshot)
+        fitted.save(self.model_folder, meta)
+        snapshot = stored.restore(storage.load(self.model_folder, model.KIND, model.VERSION))
+        self._clear()
+        return model.Model(fitted.encoder, snapshot).gathered_if_small()
+
+    def _check_reachable(self, snapshot: Snapshot) -> None:
+        """Refuse class weights that were written to a disk that this process does not see."""
+        self._fs.invalidate_cache()
+        for part in snapshot.ranges:
+            assert isinstance(part.arrays, stored.StoredArrays)
+            name = next(iter(part.arrays.parts.values()))["file"]
+            if not self._fs.exists(f"{part.arrays.folder}/{name}"):
+                raise FileAccessError(
+                    f"The client does not see what a worker wrote to {self.path}. checkpoint_dir "
+                    "must be on storage that the client and all workers share."
+                )
+
+    def _clear(self, before: float = float("inf")) -> None:
+        for step, name in self._checkpoints():
+            if step < before:
+                # The manifest goes first, so that what a killed process leaves is no checkpoint.
+                for path in (f"{name}/{storage.MANIFEST}", name):
+                    with suppress(OSError):
+                        self._fs.rm(f"{self._root}/{path}", recursive=True)
+
+    def _checkpoints(self) -> list[tuple[int, str]]:
+        self._fs.invalidate_cache()
+        paths = self._fs.ls(self._root, detail=False) if self._fs.exists(self._root) else []
+        found = (_CHECKPOINT.fullmatch(path.rstrip("/").rpartition("/")[2]) for path in paths)
+        return [(int(match[2]), match[0]) for match in found if match]

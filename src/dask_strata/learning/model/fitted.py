@@ -1,0 +1,161 @@
+"""A fitted model, and what one task does with it and a partition.
+
+It is made of NumPy arrays and stored blocks, so it outlives its cluster and serves on any device.
+"""
+
+import os
+import uuid
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import add
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from dask_strata import storage
+from dask_strata.allocator import reusing_memory
+from dask_strata.device import release_gpu_memory, to_host
+from dask_strata.errors import TooLargeError
+from dask_strata.extras import require
+from dask_strata.learning.data.encoding import Encoder
+from dask_strata.learning.data.features import Layout
+from dask_strata.learning.data.rows import Rows
+from dask_strata.learning.model import stored
+from dask_strata.learning.model.snapshot import Snapshot
+from dask_strata.learning.model.tally import Tally
+from dask_strata.partition import Partition
+
+if TYPE_CHECKING:
+    from dask_strata.learning.model.scoring import Scorer
+
+KIND = "classifier"
+VERSION = 1
+#: Stored class weights of more than this stay where they are, and are read a block at a time.
+GATHER_BYTES = 2**26
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    encoder: Encoder
+    snapshot: Snapshot
+    _token: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def __dask_tokenize__(self) -> str:
+        return self._token
+
+    def __sizeof__(self) -> int:
+        held = [p for p in self.snapshot.ranges if not isinstance(p.arrays, stored.StoredArrays)]
+        return replace(self.snapshot, ranges=held).nbytes + int(self.encoder.classes.nbytes)
+
+    def gathered_if_small(self) -> Self:
+        """The model with its class weights in memory, unless they are large."""
+        if sum(map(stored.size_of, self.snapshot.ranges)) > GATHER_BYTES:
+            return self
+        return replace(self, snapshot=stored.in_memory(self.snapshot))
+
+    def save(self, path: storage.PathLike, meta: Mapping[str, Any]) -> None:
+        own, contents = self.encoder.describe()
+        stored.save(os.fspath(path), KIND, VERSION, self.snapshot, {**meta, **own}, contents)
+
+    @classmethod
+    def load(cls, path: storage.PathLike) -> tuple[Self, dict[str, Any]]:
+        """The model, and the `meta` that it was saved with."""
+        found = storage.load(path, KIND, VERSION)
+        return cls(Encoder.restore(found), stored.restore(found)).gathered_if_small(), found.meta
+
+    def prepare(self, partition: Partition, layout: Layout) -> tuple["Scorer", Rows]:
+        """A scorer on the partition's device, and the partition's rows."""
+        require("torch")
+        from dask_strata.learning.model.scoring import Scorer
+        from dask_strata.learning.runtime.host import check_usable
+
+        check_usable(partition.device)
+        with reusing_memory():
+            rows = self.encoder.encode(partition, layout)
+        if partition.device == "cuda":
+            release_gpu_memory()
+        return Scorer(self.snapshot, partition.device), rows
+
+
+def top_k(
+    partition: Partition, model: Model, layout: Layout, k: int
+) -> tuple[NDArray[Any], NDArray[np.float32]]:
+    """The likeliest labels and their probabilities, each rows x k."""
+    scorer, rows = model.prepare(partition, layout)
+    numbers, chances = scorer.top_k(rows, k)
+    labels = model.encoder.classes.take(numbers.ravel()).to_numpy()
+    return labels.reshape(numbers.shape), chances
+
+
+def labels(partition: Partition, model: Model, layout: Layout) -> NDArray[Any]:
+    return top_k(partition, model, layout, 1)[0][:, 0]
+
+
+def label_series(partition: Partition, model: Model, layout: Layout) -> pd.Series:
+    return prediction_frame(partition, model, layout, {}, 1)["prediction"]
+
+
+def prediction_frame(
+    partition: Partition, model: Model, layout: Layout, keep: Mapping[int, pd.Series], k: int
+) -> pd.DataFrame:
+    """The columns at the positions in `keep`, like its empty series, and then the top `k`."""
+    index = to_host(partition.frame.index)
+    columns: dict[Hashable, Any] = {}
+    for position, like in keep.items():
+        column = partition.column(position)
+        values = like.reindex(range(len(index))) if column is None else to_host(column)
+        columns[like.name] = values.astype(like.dtype).array
+    best = _ranked(model, *top_k(partition, model, layout, k), index)
+    return pd.concat([pd.DataFrame(columns, index), best], axis=1) if keep else best
+
+
+def no_predictions(model: Model, k: int, index: pd.Index) -> pd.DataFrame:
+    """The columns that `prediction_frame` adds, with no rows."""
+    return _ranked(model, np.empty((0, k), object), np.empty((0, k), np.float32), index)
+
+
+def _ranked(
+    model: Model, best: NDArray[Any], chances: NDArray[np.float32], index: pd.Index
+) -> pd.DataFrame:
+    columns = {}
+    for i in range(best.shape[1]):
+        suffix = f"_{i + 1}" if i else ""
+        columns[f"prediction{suffix}"] = pd.Series(best[:, i], dtype=model.encoder.classes.dtype)
+        columns[f"probability{suffix}"] = pd.Series(chances[:, i])
+    return pd.DataFrame(columns).set_axis(index)
+
+
+def probabilities(
+    partition: Partition, model: Model, layout: Layout, most_bytes: int
+) -> NDArray[np.float32]:
+    check_probabilities_fit(partition.n_rows, model, most_bytes)
+    scorer, rows = model.prepare(partition, layout)
+    return scorer.probabilities(rows)
+
+
+def check_probabilities_fit(n_rows: int, model: Model, most_bytes: int) -> None:
+    n_classes = len(model.encoder.classes)
+    if (size := 4 * n_rows * n_classes) > most_bytes:
+        raise TooLargeError(
+            f"The probabilities of {n_classes:,} classes for {n_rows:,} rows take "
+            f"{size / 2**30:,.1f} GiB, and there is room for {most_bytes / 2**30:,.1f}. "
+            "Use predict_top_k, or predict fewer rows at a time."
+        )
+
+
+def tally(partition: Partition, model: Model, layout: Layout) -> tuple[Tally, int, int]:
+    """The sums behind the metrics, the number of rows, and how many of them have no label."""
+    weights = layout.weights(partition)
+    unit = 1.0 if weights is None else float(weights.max(initial=0)) or 1.0
+    scorer, rows = model.prepare(partition, replace(layout, weight_unit=unit))
+    own = scorer.tally(rows)
+    sums = Tally(own.classes, own.by_class * unit, own.top_5 * unit, own.log_loss * unit)
+    return sums, partition.n_rows, partition.n_rows - len(rows)
+
+
+def add_tallies(parts: Sequence[tuple[Tally, int, int]]) -> tuple[Tally, int, int]:
+    sums, read, unlabelled = zip(*parts, strict=True)
+    return reduce(add, sums), sum(read), sum(unlabelled)

@@ -1,0 +1,106 @@
+"""Exact predictions and metrics from a stored model.
+
+The class weights are read one range at a time and dropped, so a model whose ranges load lazily is
+never whole in the process.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dask_strata.allocator import reusing_memory
+from dask_strata.learning.data.batches import as_batch
+from dask_strata.learning.data.rows import Rows
+from dask_strata.learning.model.snapshot import Snapshot
+from dask_strata.learning.model.tally import Tally
+from dask_strata.learning.nn.metrics import Counts, Scores
+from dask_strata.learning.nn.network import Network
+from dask_strata.learning.train.state import CLASSES
+
+_ROWS_A_READING = 65_536
+_CLASSES_A_COPY = 65_536
+
+
+class Scorer:
+    """Applies a whole model or checkpoint. Threads may share one."""
+
+    def __init__(self, model: Snapshot, device: torch.device | str = "cpu") -> None:
+        self._device = torch.device(device)
+        self._ranges = model.ranges
+        self._network = Network.from_description(model.meta, self._device)
+        self._n_classes = self._network.shape.n_classes
+        self._body = {
+            name: torch.tensor(model.body[name], device=self._device)
+            for name in self._network.sizes
+        }
+        self._block = 1024 if self._device.type == "cpu" else 16_384
+
+    @reusing_memory()
+    def top_k(self, rows: Rows, k: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """Return each row's best classes and their probabilities, rows x min(k, classes)."""
+        k = min(k, self._n_classes)
+        classes, chances = np.empty((len(rows), k), np.int64), np.empty((len(rows), k), np.float32)
+        for block, scores in self._scores(rows, self._tensor(np.zeros(len(rows), np.int64)), k):
+            classes[block] = scores.classes.cpu().numpy()
+            chances[block] = (scores.best - scores.log_sum[:, None]).exp().cpu().numpy()
+        return classes, chances
+
+    @reusing_memory()
+    def probabilities(self, rows: Rows) -> NDArray[np.float32]:
+        """Return rows x classes."""
+        result = torch.empty(len(rows), self._n_classes)
+        for blocks in self._embedded(rows):
+            for start, weights in self._class_weights():
+                for block, embeddings in blocks:
+                    result[block, start : start + len(weights)] = (embeddings @ weights.T).cpu()
+            for block, _ in blocks:
+                result[block] = result[block].softmax(1)
+        return result.numpy()
+
+    @reusing_memory()
+    def tally(self, rows: Rows) -> Tally:
+        """Return the sums behind the metrics. Each negative label is a class of its own."""
+        if rows.labels is None:
+            raise ValueError("rows without labels cannot be evaluated")
+        numbers = rows.labels.astype(np.int64)
+        unseen, at = np.unique(numbers[numbers < 0], return_inverse=True)
+        numbers[numbers < 0] = self._n_classes + at
+        labels = self._tensor(numbers)
+        weights = self._tensor(np.ones(len(rows)) if rows.weights is None else rows.weights)
+        counts = Counts(self._n_classes, unseen, self._device)
+        for block, scores in self._scores(rows, labels, min(5, self._n_classes)):
+            counts.add(scores, labels[block], weights[block])
+        return counts.read()
+
+    def _scores(self, rows: Rows, labels: Tensor, k: int) -> Iterator[tuple[slice, Scores]]:
+        for blocks in self._embedded(rows):
+            scores = [Scores.none(len(embeddings), k, self._device) for _, embeddings in blocks]
+            for start, weights in self._class_weights():
+                for i, (block, embeddings) in enumerate(blocks):
+                    scores[i] = scores[i].including(embeddings, labels[block], weights, start)
+            yield from zip((block for block, _ in blocks), scores, strict=True)
+
+    def _embedded(self, rows: Rows) -> Iterator[list[tuple[slice, Tensor]]]:
+        """Yield blocks of embeddings, as many together as share one reading of the classes."""
+        for first in range(0, len(rows), _ROWS_A_READING):
+            last = min(first + _ROWS_A_READING, len(rows))
+            blocks = []
+            for low in range(first, last, self._block):
+                high = min(low + self._block, last)
+                batch = as_batch(rows.take(np.arange(low, high)), self._device)
+                blocks.append((slice(low, high), self._network.embed(self._body, batch)))
+            yield blocks
+
+    def _class_weights(self) -> Iterator[tuple[int, Tensor]]:
+        for part in self._ranges:
+            weights = part.arrays[CLASSES]
+            for low in range(0, len(weights), _CLASSES_A_COPY):
+                yield part.start + low, self._tensor(weights[low : low + _CLASSES_A_COPY])
+
+    def _tensor(self, array: NDArray[np.generic]) -> Tensor:
+        return torch.tensor(array, device=self._device)

@@ -1,0 +1,1 @@
+"""The network, its sharded softmax and its optimisers."""

@@ -1,0 +1,163 @@
+"""The body of the network: encoded rows in, one embedding a row out.
+
+A numeric column is a learned piecewise-linear curve through a table, and a categorical column is a
+row of a table. Sparse entries add rows of a table straight to the first layer. The network holds no
+weights itself, so the same one serves the trained weights, their average and the best so far.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dask_strata.learning.data.batches import Batch
+from dask_strata.learning.data.rows import MISSING_RANK, TOP_RANK, Shape
+from dask_strata.learning.nn import products
+from dask_strata.learning.train.recipe import Architecture
+
+Weights = Mapping[str, Tensor]
+
+_FINE_KNOTS = 128
+
+
+class Network:
+    """The layers for one shape of data.
+
+    Attributes
+    ----------
+    sizes
+        The shape of each array of weights, by name.
+    """
+
+    linear = staticmethod(products.linear)
+
+    def __init__(self, shape: Shape, architecture: Architecture, device: torch.device) -> None:
+        self.shape, self.architecture, self.device = shape, architecture, device
+        knots = torch.tensor(shape.knots, dtype=torch.int64)
+        fine = (knots >= _FINE_KNOTS).nonzero()[:, 0] if architecture.waves else knots[:0]
+        self.sizes = _sizes(shape, architecture, n_waves=len(fine) * architecture.waves)
+        self._fine = fine.to(device)
+        self._bins = (knots - 1).clamp(1, architecture.bins).float().to(device)
+        cycles = torch.logspace(0, math.log10(architecture.top_cycles), architecture.waves)
+        self._frequencies = (2 * math.pi / TOP_RANK * cycles).to(device)
+        edges = torch.arange(architecture.bins + 1, device=device)
+        self._ramps = (3 * (edges / self._bins[:, None] - 0.5))[:, :, None]
+        self._step_scales = self._bins.rsqrt()[:, None, None]
+        self._first_edges = torch.arange(len(knots), device=device) * (architecture.bins + 2)
+        self._first_levels = torch.tensor((0, *shape.levels)).cumsum(0)[:-1].to(device)
+
+    def describe(self) -> dict[str, Any]:
+        """Return what ``from_description`` needs, as JSON values."""
+        shape = self.shape
+        lists = {"knots": [*map(int, shape.knots)], "levels": [*map(int, shape.levels)]}
+        counts = {"n_classes": int(shape.n_classes), "n_sparse": int(shape.n_sparse)}
+        return {"shape": counts | lists, "architecture": asdict(self.architecture)}
+
+    @staticmethod
+    def from_description(meta: Mapping[str, Any], device: torch.device) -> Network:
+        lists = {name: tuple(meta["shape"][name]) for name in ("knots", "levels")}
+        shape = Shape(**{**meta["shape"], **lists})
+        return Network(shape, Architecture(**meta["architecture"]), device)
+
+    def initial_weights(self, generator: torch.Generator) -> dict[str, Tensor]:
+        """Draw the weights on the host, so that they are the same on any device."""
+        spreads = {"steps": 0.1, "slopes": 1.0, "categories": 0.3, "sparse": 0.01}
+        weights = {}
+        for name, size in self.sizes.items():
+            spread = 0.6 / math.sqrt(size[1]) if name.endswith("matrix") else spreads.get(name)
+            if spread:
+                weights[name] = torch.empty(size).normal_(0, spread, generator=generator)
+            else:
+                weights[name] = torch.full(size, 1.0 if name.endswith("gain") else 0.0)
+        return {name: array.to(self.device) for name, array in weights.items()}
+
+    def levels(self, batch: Batch) -> Tensor:
+        """Return the rows of the table ``categories`` that a batch reads, row by row."""
+        return (batch.cells[:, len(self.shape.knots) : -2] + self._first_levels).flatten()
+
+    def look_up(self, weights: Weights, batch: Batch) -> dict[str, Tensor]:
+        """Return what a batch reads from the tables that may be too large to update whole."""
+        found = {}
+        if self.shape.levels:
+            found["categories"] = weights["categories"].index_select(0, self.levels(batch))
+        if batch.bags is not None:
+            found["sparse"] = functional.embedding_bag(
+                batch.bags.features,
+                weights["sparse"],
+                batch.bags.offsets,
+                mode="sum",
+                per_sample_weights=batch.bags.values,
+                include_last_offset=True,
+            )
+        return found
+
+    def embed(self, weights: Weights, batch: Batch, found: Weights | None = None) -> Tensor:
+        """Return the rows' embeddings. ``found`` is the result of ``look_up``, if at hand."""
+        found = self.look_up(weights, batch) if found is None else found
+        columns = self._numeric(weights, batch.cells[:, : len(self.shape.knots)])
+        if "categories" in found:
+            columns.append(found["categories"].view(len(batch.cells), -1))
+        hidden = weights["layer0.bias"].expand(len(batch.cells), -1)
+        if columns:
+            hidden = self._layer(weights, 0, torch.cat(columns, 1) if columns[1:] else columns[0])
+        if "sparse" in found:
+            hidden = hidden + found["sparse"]
+        for layer in range(self.architecture.depth):
+            hidden = self._layer(weights, layer + 1, functional.silu(_norm(weights, layer, hidden)))
+        return _norm(weights, self.architecture.depth, hidden)
+
+    def _numeric(self, weights: Weights, ranks: Tensor) -> list[Tensor]:
+        if not self.shape.knots:
+            return []
+        # Learning the steps of a curve, not its heights, lets one row move all that lies above it.
+        curves = weights["steps"].cumsum(1) * self._step_scales + weights["slopes"] * self._ramps
+        table = torch.cat([curves, weights["missing"]], 1).flatten(0, 1)
+        missing = ranks == MISSING_RANK
+        place = ranks * (self._bins / TOP_RANK)
+        piece = place.floor().minimum(self._bins - 1)
+        below, above = (
+            table.index_select(0, (edge.long() + self._first_edges).flatten())
+            for edge in (
+                piece.masked_fill(missing, self.architecture.bins + 1),
+                (piece + 1).masked_fill(missing, self.architecture.bins + 1),
+            )
+        )
+        columns = [below.lerp(above, (place - piece).view(-1, 1)).view(len(ranks), -1)]
+        if len(self._fine):
+            angles = (ranks.index_select(1, self._fine)[:, :, None] * self._frequencies).flatten(1)
+            columns += [angles.sin(), angles.cos()]
+        return columns
+
+    def _layer(self, weights: Weights, layer: int, inputs: Tensor) -> Tensor:
+        return self.linear(inputs, weights[f"layer{layer}.matrix"], weights[f"layer{layer}.bias"])
+
+
+def _norm(weights: Weights, layer: int, inputs: Tensor) -> Tensor:
+    return functional.layer_norm(inputs, inputs.shape[1:], weights[f"layer{layer}.gain"])
+
+
+def _sizes(shape: Shape, architecture: Architecture, n_waves: int) -> dict[str, tuple[int, ...]]:
+    n_numeric, each = len(shape.knots), architecture.feature_width
+    sizes: dict[str, tuple[int, ...]] = {}
+    if n_numeric:
+        sizes["steps"] = (n_numeric, architecture.bins + 1, each)
+        sizes["slopes"] = sizes["missing"] = (n_numeric, 1, each)
+    if shape.levels:
+        sizes["categories"] = (sum(shape.levels), each)
+    if shape.n_sparse:
+        sizes["sparse"] = (shape.n_sparse, architecture.width)
+    inputs = (n_numeric + len(shape.levels)) * each + 2 * n_waves
+    for layer, outputs in enumerate(
+        [*[architecture.width] * architecture.depth, architecture.embedding]
+    ):
+        if inputs:
+            sizes[f"layer{layer}.matrix"] = (outputs, inputs)
+        sizes[f"layer{layer}.bias"] = sizes[f"layer{layer}.gain"] = (outputs,)
+        inputs = outputs
+    return sizes

@@ -1,0 +1,1 @@
+"""What training needs of its host: process groups, threads and CUDA graphs."""

@@ -1,0 +1,120 @@
+"""How worker ranks find each other and form a process group.
+
+Groups are built directly on a store, so they share nothing with other groups in the process, and
+they listen only on the interface that they are given.
+"""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal
+
+import torch.distributed
+
+from dask_strata.learning.runtime.group import yielding_threads
+
+_CONNECTING = timedelta(seconds=30)
+#: A peer may be writing a checkpoint for this long. One that dies closes its sockets at once.
+_COLLECTIVE = timedelta(minutes=30)
+_ABORT_AFTER_SECONDS = 3.0
+
+distributed: Any = torch.distributed
+
+
+@dataclass(frozen=True)
+class Venue:
+    """Where a group meets: the store of its first rank."""
+
+    host: str
+    port: int
+    backend: Literal["gloo", "nccl"]
+
+
+def open_store(host: str) -> Any:
+    """A store on a free port of `host`. Left to itself, PyTorch listens on every interface."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, 0), family=family)
+    port = listener.getsockname()[1]
+    return distributed.TCPStore(
+        host, port, is_master=True, timeout=_CONNECTING, wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )  # fmt: skip
+
+
+def join(venue: Venue, rank: int, size: int, host: str, dismissed: Callable[[], bool]) -> Any:
+    """This rank's process group, or None if it was dismissed before all had come."""
+    store = distributed.TCPStore(venue.host, venue.port, timeout=_CONNECTING)
+    # Building the group waits for the others too, but cannot be called off.
+    store.add("present", 1)
+    while store.add("present", 0) < size:
+        if dismissed():
+            return None
+        time.sleep(0.002)
+    return _nccl(store, rank, size) if venue.backend == "nccl" else _gloo(store, rank, size, host)
+
+
+def _gloo(store: Any, rank: int, size: int, host: str) -> Any:
+    backend = distributed.ProcessGroupGloo
+    with yielding_threads():
+        options = backend._Options()
+        options._devices = [backend.create_device(hostname=host)]
+        options._timeout = _CONNECTING
+        group = backend(store, rank, size, options)
+    group._set_default_timeout(_COLLECTIVE)
+    return group
+
+
+def _nccl(store: Any, rank: int, size: int) -> Any:
+    # 2 aborts the communicator on an error. The default also kills the worker's process.
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+    options = distributed.ProcessGroupNCCL.Options()
+    options._timeout = _COLLECTIVE
+    return distributed.ProcessGroupNCCL(store, rank, size, options)
+
+
+class _Abortable:
+    """A group that refuses calls once its abort has begun.
+
+    NCCL's abort holds the group's lock until the CUDA graph is destroyed, so the thread that owns
+    the graph must not wait for that lock.
+    """
+
+    def __init__(self, group: Any) -> None:
+        self._group, self._aborted = group, False
+
+    def abort(self) -> None:
+        self._aborted = True
+        self._group.abort()
+
+    def __getattr__(self, name: str) -> Any:
+        if self._aborted:
+            raise RuntimeError("The process group was aborted.")
+        return getattr(self._group, name)
+
+
+@contextmanager
+def aborting(nccl: Any, dismissed: Callable[[], bool]) -> Iterator[Any]:
+    """The group, aborted on leaving or soon after dismissal: NCCL never notices a dead peer."""
+    group, left = _Abortable(nccl), threading.Event()
+
+    def watch() -> None:
+        while not (left.wait(0.2) or dismissed()):
+            pass
+        # Ranks that are all alive agree to stop within this time.
+        left.wait(_ABORT_AFTER_SECONDS)
+        group.abort()
+
+    watcher = threading.Thread(target=watch, name="strata-nccl-watch", daemon=True)
+    watcher.start()
+    try:
+        yield group
+        # This rank's last collective may still be sending.
+        torch.cuda.current_stream().synchronize()
+    finally:
+        left.set()
+        watcher.join()

@@ -1,0 +1,1 @@
+"""The training loop of one worker rank, and what steers it."""

@@ -1,0 +1,273 @@
+"""The training loop of one worker rank.
+
+Steps run in windows. After each, the ranks pool their clocks and stop flags, and every decision
+follows from the pooled values, so all ranks validate, checkpoint and stop at the same step. Without
+a deadline nothing that changes the weights depends on the clock, so a CPU run repeats exactly.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from copy import deepcopy
+from dataclasses import asdict
+from itertools import count
+from typing import Any
+
+import torch
+
+from dask_strata.allocator import reusing_memory
+from dask_strata.errors import InvalidValueError, StrataError, TooLargeError
+from dask_strata.learning.data.batches import Batch, Layout, epoch_batches
+from dask_strata.learning.data.rows import Buckets, Rows, Shape
+from dask_strata.learning.model.snapshot import TRAINING, Snapshot
+from dask_strata.learning.nn.network import Network
+from dask_strata.learning.nn.shampoo import next_refresh
+from dask_strata.learning.runtime.group import Group
+from dask_strata.learning.runtime.host import without_denormals
+from dask_strata.learning.runtime.replay import empty_cache, replaying
+from dask_strata.learning.train.budget import WARM_UP_STEPS, Budget, Schedule
+from dask_strata.learning.train.contracts import Hooks, Outcome, Plan, Progress, StopReason
+from dask_strata.learning.train.history import History
+from dask_strata.learning.train.recipe import Recipe, choose_recipe, most_epochs
+from dask_strata.learning.train.state import State
+from dask_strata.learning.train.step import Step
+from dask_strata.learning.train.timekeeper import Timekeeper
+from dask_strata.learning.train.validation import Validation
+
+_NO_HOOKS = Hooks()
+_AVERAGE_EVERY = 4
+_AVERAGED_SHARE = 0.1
+_REPORT_SECONDS = 0.2
+
+
+class DivergedError(StrataError, FloatingPointError):
+    """The loss is no longer a finite number."""
+
+
+def train(
+    shape: Shape,
+    rows: Buckets,
+    validation: Buckets,
+    plan: Plan,
+    *,
+    device: torch.device | str = "cpu",
+    group: Any = None,
+    hooks: Hooks = _NO_HOOKS,
+    resume: Snapshot | None = None,
+) -> Outcome:
+    """Train this rank's share of a model. Every rank of the group must call it.
+
+    Parameters
+    ----------
+    rows, validation
+        This rank's labelled rows. Either may be empty.
+    group
+        A gloo or NCCL process group, or None for a rank on its own.
+    resume
+        A checkpoint from any number of shards, with at least this rank's classes.
+    """
+    try:
+        with torch.enable_grad(), without_denormals(), reusing_memory():
+            ranks = Group(group, torch.device(device))
+            return _Fit(shape, rows, validation, plan, ranks, hooks, resume).run()
+    except RuntimeError as error:
+        # RMM's allocator reports it as a plain error.
+        if not isinstance(error, torch.OutOfMemoryError) and "out_of_memory" not in str(error):
+            raise
+        cause = str(error).partition(". GPU")[0]
+    # Outside the handler the traceback is gone, and with it the tensors that its frames held.
+    empty_cache()
+    raise TooLargeError(
+        f"The GPU ran out of memory while training {shape.n_classes:,} classes ({cause}). Lower "
+        "class_sample_rate or the Dask setting strata.batch_size, or raise n_shards."
+    )
+
+
+class _Fit:
+    def __init__(
+        self,
+        shape: Shape,
+        rows: Buckets,
+        validation: Buckets,
+        plan: Plan,
+        group: Group,
+        hooks: Hooks,
+        resume: Snapshot | None,
+    ) -> None:
+        self._rows, self._plan, self._group, self._hooks = rows, plan, group, hooks
+        self._time = Timekeeper(plan.deadline, group)
+        sizes, held_out, threads = group.pool(
+            sum(rows.sizes), sum(validation.sizes), torch.get_num_threads()
+        )
+        self._n_rows = int(sum(sizes))
+        if not self._n_rows:
+            raise InvalidValueError("There are no labelled rows to train on.")
+        if resume:
+            self._recipe = Recipe.from_json(resume.meta[TRAINING]["recipe"])
+        else:
+            self._recipe = choose_recipe(
+                shape,
+                plan,
+                n_rows=self._n_rows,
+                n_ranks=group.size,
+                core_seconds=self._time.left * sum(threads),
+                gpu=group.device.type == "cuda",
+            )
+        self._layout = Layout.of(sizes, self._recipe.batch_size)
+        epochs = plan.max_epochs or most_epochs(self._layout.steps, validated=any(held_out))
+        self._most_steps = epochs * self._layout.steps
+        self._network = Network(shape, self._recipe.architecture, group.device)
+        self._state = State(self._network, self._recipe, group, plan.random_state)
+        self._validation = Validation(self._network, self._recipe, validation, self._layout, group)
+        self._budget = Budget()
+        self._steps, self._schedule, self._history = 0, Schedule(self._most_steps), History()
+        if resume:
+            self._resume(resume)
+        self._step = Step(self._network, self._recipe, self._state, group, self._steps)
+        self._first_step, self._reported = self._steps, -math.inf
+
+    def run(self) -> Outcome:
+        batches = self._batches()
+        eager, device = self._step, self._group.device
+        with replaying(eager, device) if eager.replayable else nullcontext(eager) as step:
+            self._time.lap("setup")
+            while n_steps := self._next_window():
+                self._train_window(step, batches, n_steps)
+                if self._steps % self._validation.interval == 0:
+                    self._add_record(final=False)
+                self._checkpoint()
+                self._report()
+        reason = self._stop_reason()
+        if not self._history.is_current:
+            self._add_record(final=True)
+        if self._history.prefers_latest():
+            self._state.forget_best()
+        return Outcome(
+            self._state.model(self._network.describe()),
+            reason,
+            self._steps,
+            self._steps / self._layout.steps,
+            self._history.records,
+            self._time.spent,
+        )
+
+    def _batches(self) -> Iterator[Batch]:
+        nothing, device = Rows.none(self._network.shape), self._group.device
+        first_epoch, first_step = divmod(self._steps, self._layout.steps)
+        for epoch in count(first_epoch):
+            seed = [self._plan.random_state, self._group.rank, epoch]
+            yield from epoch_batches(self._rows, nothing, self._layout, seed, device, first_step)
+            first_step = 0
+
+    def _seconds_for_steps(self) -> float:
+        """Return the time left, less what the last validation will take."""
+        return self._time.left - self._validation.seconds(self._budget, self._time)
+
+    def _next_window(self) -> int:
+        if self._time.interrupted:
+            return 0
+        step, interval = self._steps, self._validation.interval
+        return min(
+            self._budget.window(self._seconds_for_steps()),
+            max(0, self._schedule.last_step - step),
+            interval - step % interval,
+            next_refresh(step, self._group.device) - step,
+        )
+
+    def _train_window(
+        self, step: Callable[[Batch], None], batches: Iterator[Batch], n_steps: int
+    ) -> None:
+        started = self._steps > self._first_step
+        fit = self._seconds_for_steps() / self._budget.step_seconds if started else math.inf
+        refresh = next_refresh(self._steps, self._group.device)
+        for pace in self._schedule.paces(self._steps, n_steps, fit):
+            self._step.pace.fill_(pace)
+            step(next(batches))
+            self._steps += 1
+            if self._steps % _AVERAGE_EVERY == 0:
+                self._average()
+        loss, accuracy = self._step.read_metrics()
+        if not math.isfinite(loss):
+            raise DivergedError(
+                f"The training loss became {loss} by step {self._steps}. "
+                "Look for extreme sample weights or sparse values."
+            )
+        if self._steps == refresh:
+            for shampoo in self._state.matrices.values():
+                shampoo.refresh()
+        self._history.add_steps(n_steps, loss, accuracy, pace * self._recipe.rate)
+        stop = self._hooks.should_stop is not None and self._hooks.should_stop()
+        self._budget.record(n_steps, self._time.lap("steps", interrupt=stop))
+
+    def _average(self) -> None:
+        self._state.average(min(1.0, _AVERAGE_EVERY / (_AVERAGED_SHARE * self._steps)))
+
+    def _add_record(self, *, final: bool) -> None:
+        """Validate if there is time, keep the best model, and cool down once it stays the best."""
+        self._average()
+        counts = None
+        if not self._time.interrupted:
+            counts = self._validation.count(self._state, self._budget, self._time)
+        epoch = self._steps / self._layout.steps
+        if self._history.add_record(self._steps, epoch, self._time.elapsed, counts) and not final:
+            self._state.keep_as_best()
+        if not self._schedule.cooled_at and self._history.has_stalled():
+            self._schedule.cool_down(self._steps)
+
+    def _stop_reason(self) -> StopReason:
+        if self._steps < self._schedule.last_step:
+            return "interrupted" if self._time.interrupted else "time_limit"
+        ran_all = self._plan.max_epochs and self._steps >= self._most_steps
+        return "max_epochs" if ran_all else "converged"
+
+    def _checkpoint(self) -> None:
+        if self._hooks.checkpoint is None or not self._time.checkpoint_is_due(
+            self._plan.checkpoint_seconds, self._state.checkpoint_bytes
+        ):
+            return
+        training = {
+            "recipe": asdict(self._recipe),
+            "schedule": asdict(self._schedule),
+            "most_steps": self._most_steps,
+            "history": asdict(self._history),
+            "seconds": self._time.elapsed,
+        }
+        meta = {**self._network.describe(), "step": self._steps, TRAINING: training}
+        self._hooks.checkpoint(self._state.checkpoint(meta))
+        self._time.lap("checkpoints")
+
+    def _resume(self, checkpoint: Snapshot) -> None:
+        saved = checkpoint.meta[TRAINING]
+        self._steps = checkpoint.meta["step"]
+        self._history = History(**deepcopy(saved["history"]))
+        self._time.elapsed += saved["seconds"]
+        self._state.restore(checkpoint, has_best=self._history.best_miss is not None)
+        # A fit that is resumed with more epochs gets a schedule that is longer too.
+        if saved["most_steps"] == self._most_steps:
+            self._schedule = Schedule(**saved["schedule"])
+
+    def _report(self) -> None:
+        warm = self._steps - self._first_step > WARM_UP_STEPS
+        if not self._hooks.report or (
+            warm and self._time.elapsed < self._reported + _REPORT_SECONDS
+        ):
+            return
+        self._reported = self._time.elapsed
+        epoch_seconds = self._budget.estimate(self._layout.steps)
+        to_the_end = self._budget.estimate(self._schedule.last_step - self._steps)
+        progress = Progress(
+            rank=self._group.rank,
+            classes=(self._state.start, self._state.stop),
+            step=self._steps,
+            epoch=self._steps / self._layout.steps,
+            seconds=self._time.elapsed,
+            loss=self._history.loss,
+            accuracy=self._history.accuracy,
+            validation=self._history.validation,
+            rows_per_second=epoch_seconds and self._n_rows / epoch_seconds,
+            epoch_seconds=epoch_seconds,
+            seconds_left=to_the_end and max(0.0, min(to_the_end, self._time.left)),
+        )
+        self._hooks.report(progress)

@@ -1,0 +1,155 @@
+"""The defaults of a fit, chosen from the shape of the data and the time there is.
+
+Pure arithmetic: the same facts give the same recipe on every worker rank. Imports no PyTorch.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dask_strata.learning.data.rows import Shape
+from dask_strata.learning.train.contracts import Plan
+
+MIN_ROWS_TO_HOLD_OUT = 20
+"""Classes with fewer rows need them all, and give none to an automatic validation set."""
+
+_MOST_AVERAGED_WEIGHTS = 4_000_000
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The sizes of a network. It is stored with the model.
+
+    Attributes
+    ----------
+    bins, feature_width
+        The most linear pieces of a numeric column, and the length of any column's vector.
+    waves, top_cycles
+        Sine and cosine pairs of each fine-grained numeric column, and their highest frequency.
+    width, depth, embedding
+        The hidden layers, and the vector that is scored against the classes.
+    """
+
+    bins: int
+    feature_width: int
+    waves: int
+    top_cycles: float
+    width: int
+    depth: int
+    embedding: int
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to train. It is stored with a checkpoint, so that a resumed fit carries on alike.
+
+    Attributes
+    ----------
+    sample_rate
+        The share of each shard's classes that is drawn at random for a step. 1 is exact.
+    averaged
+        Whether the model is a running average of the weights, which costs a dense update.
+    rate, matrix_rate, class_rate
+        Peak learning rates: of tables and vectors, the layers' matrices, and the class weights.
+    """
+
+    architecture: Architecture
+    batch_size: int
+    sample_rate: float
+    averaged: bool
+    rate: float = 0.01
+    matrix_rate: float = 0.03
+    class_rate: float = 0.01
+    weight_decay: float = 0.01
+
+    @staticmethod
+    def from_json(fields: Mapping[str, Any]) -> Recipe:
+        return Recipe(**{**fields, "architecture": Architecture(**fields["architecture"])})
+
+
+def validation_rate(n_rows: int) -> float:
+    """Return the share of rows to hold out: enough to see overfitting, and no more."""
+    if n_rows < 500:
+        return 0.0
+    return min(0.1, 6 / math.sqrt(n_rows), 50_000 / n_rows)
+
+
+def model_bytes(shape: Shape) -> int:
+    """Return the size of the weights that grow with the data, as a CPU recipe has them."""
+    return 4 * _large_weights(shape, _architecture(shape, 1, 128, 64))
+
+
+def choose_recipe(
+    shape: Shape, plan: Plan, *, n_rows: int, n_ranks: int, core_seconds: float, gpu: bool
+) -> Recipe:
+    """Return the recipe for ``n_rows`` rows. ``core_seconds`` is infinite with no deadline."""
+    width, embedding = 128, 64
+    if gpu and n_rows >= 50_000:
+        width, embedding = 512, 256 if shape.n_classes > 10_000 else 128
+    elif n_rows >= 50_000 and 300 <= core_seconds < math.inf:
+        width = 256
+    architecture = _architecture(shape, n_rows, width, embedding)
+    sample_rate = _sample_rate(shape.n_classes, plan, gpu)
+    largest = 4096
+    if not gpu:
+        # Leave time for a thousand steps. A row costs a core about 15 us, and 12 ns a class scored.
+        affordable = core_seconds / 1000 / (15e-6 + 12e-9 * sample_rate * shape.n_classes)
+        largest = _power_of_two(min(2048 * math.ceil(n_ranks / 8), affordable), 128)
+    many_classes = shape.n_classes > 512
+    return Recipe(
+        architecture,
+        batch_size=plan.batch_size or _batch_size(n_rows, plan.max_epochs, largest),
+        sample_rate=sample_rate,
+        averaged=_large_weights(shape, architecture) <= _MOST_AVERAGED_WEIGHTS,
+        class_rate=0.02 if many_classes else 0.01,
+    )
+
+
+def most_epochs(steps_per_epoch: int, *, validated: bool) -> int:
+    """Return the epochs of a plan that names none: few, if no validation would show overfitting."""
+    return max(100 if validated else 20, math.ceil(200 / steps_per_epoch))
+
+
+def _architecture(shape: Shape, n_rows: int, width: int, embedding: int) -> Architecture:
+    n_columns = len(shape.knots) + len(shape.levels)
+    # The more classes share a few columns, the finer the borders between them.
+    top_cycles = min(5 * math.sqrt(shape.n_classes), math.sqrt(n_rows))
+    return Architecture(
+        bins=48 if n_columns <= 512 else 4,
+        feature_width=8 if n_columns <= 32 else 4 if n_columns <= 128 else 1,
+        waves=min(24, round(3 * math.log2(top_cycles))) if len(shape.knots) <= 5 else 0,
+        top_cycles=top_cycles,
+        width=width,
+        depth=2,
+        embedding=embedding,
+    )
+
+
+def _batch_size(n_rows: int, max_epochs: int | None, largest: int) -> int:
+    """Return a power of two that leaves 24 steps or more an epoch, and some hundreds in all."""
+    steps_per_epoch = max(24, 200 / (max_epochs or 200))
+    return min(largest, _power_of_two(n_rows / steps_per_epoch, 32))
+
+
+def _power_of_two(most: float, least: int) -> int:
+    return 1 << int(math.log2(max(most, least)))
+
+
+def _sample_rate(n_classes: int, plan: Plan, gpu: bool) -> float:
+    if plan.class_sample_rate != "auto":
+        return float(plan.class_sample_rate)
+    if n_classes <= (16_384 if gpu else 1024):
+        return 1.0
+    others = min(n_classes / 10, 131_072) if gpu else min(max(512, n_classes / 100), 2048)
+    return others / n_classes
+
+
+def _large_weights(shape: Shape, architecture: Architecture) -> int:
+    return (
+        shape.n_classes * architecture.embedding
+        + sum(shape.levels) * architecture.feature_width
+        + shape.n_sparse * architecture.width
+    )

@@ -1,0 +1,149 @@
+"""The weights that one worker rank holds, with their optimisers, average and best copy.
+
+Of the class weights, and of everything shaped like them, a rank holds only its own shard. Arrays
+are changed in place and never replaced, because a CUDA graph remembers their addresses.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dask_strata.learning.model.snapshot import TRAINING, ClassRange, Snapshot
+from dask_strata.learning.nn.network import Network, Weights
+from dask_strata.learning.nn.optimiser import Trained
+from dask_strata.learning.nn.shampoo import Shampoo
+from dask_strata.learning.nn.shards import shard_range
+from dask_strata.learning.runtime.group import Group
+from dask_strata.learning.train.recipe import Recipe
+
+CLASSES = "classes"
+
+_MOST_DENSE_LEVELS = 8192
+
+
+class State:
+    """One rank's weights.
+
+    Attributes
+    ----------
+    weights
+        All the weights being trained, by name.
+    matrices, vectors
+        The optimisers of the layers' matrices, and of all other small weights as one flat array.
+    dense
+        The names of the weights in ``matrices`` and then of those in ``vectors``.
+    tables
+        The large weights, which are updated by row. ``classes`` ends in a spare row, to which
+        masked slots write.
+    appearances
+        How many sampled steps had each class as a label.
+    """
+
+    def __init__(self, network: Network, recipe: Recipe, group: Group, seed: int) -> None:
+        self.start, self.stop = shard_range(network.shape.n_classes, group.size, group.rank)
+        self._leads = group.rank == 0
+        self.weights = network.initial_weights(_generator(torch.device("cpu"), seed))
+        classes = torch.empty(
+            self.stop - self.start + 1, recipe.architecture.embedding, device=network.device
+        ).normal_(0, 0.01, generator=_generator(network.device, seed, group.rank + 1))
+
+        large = ["sparse"] if network.shape.n_sparse else []
+        large += ["categories"] if sum(network.shape.levels) > _MOST_DENSE_LEVELS else []
+        self.tables = {name: Trained(self.weights[name]) for name in large}
+        self.matrices = {
+            name: Shampoo(array, recipe.matrix_rate)
+            for name, array in self.weights.items()
+            if name.endswith("matrix")
+        }
+        small = [name for name in self.weights if name not in (*self.tables, *self.matrices)]
+        self.dense = [*self.matrices, *small]
+        self.vectors = Trained(torch.cat([self.weights[name].flatten() for name in small]))
+        parts = self.vectors.weights.split([self.weights[name].numel() for name in small])
+        for name, part in zip(small, parts, strict=True):
+            self.weights[name] = part.view(network.sizes[name])
+        self.tables[CLASSES] = Trained(classes)
+        self.weights[CLASSES] = classes[:-1]
+        self.appearances = torch.zeros(len(classes), dtype=torch.int32, device=network.device)
+
+        self._average = _copy(self.weights) if recipe.averaged else None
+        self._best: dict[str, Tensor] | None = None
+        # From the shape alone, so that all ranks agree on it.
+        n_weights = sum(map(math.prod, network.sizes.values()))
+        n_weights += network.shape.n_classes * recipe.architecture.embedding
+        self.checkpoint_bytes: int = 4 * n_weights * (5 if recipe.averaged else 4)
+
+    @property
+    def latest(self) -> Weights:
+        """The model as it stands: the running average, where one is kept."""
+        return self._average or self.weights
+
+    def average(self, share: float) -> None:
+        """Move the running average this share of the way to the weights."""
+        if self._average:
+            torch._foreach_lerp_([*self._average.values()], [*self.weights.values()], share)
+
+    def keep_as_best(self) -> None:
+        if self._best is None:
+            self._best = _copy(self.latest)
+        else:
+            torch._foreach_copy_([*self._best.values()], [*self.latest.values()])
+
+    def forget_best(self) -> None:
+        self._best = None
+
+    def model(self, meta: Mapping[str, Any]) -> Snapshot:
+        """Return this rank's piece of the best model. Training must be over: it shares memory."""
+        return self._piece(meta, self._best or self.latest, copy=False)
+
+    def checkpoint(self, meta: Mapping[str, Any]) -> Snapshot:
+        """Return a copy of this rank's piece of everything."""
+        return self._piece(meta, {**(self._best or self.latest), **self._training()}, copy=True)
+
+    def restore(self, checkpoint: Snapshot, *, has_best: bool) -> None:
+        """Take up a checkpoint that any number of shards wrote."""
+        if has_best:
+            self.keep_as_best()
+        arrays = {**(self._best or {}), **self._training()}
+        by_class = {name: array for name, array in arrays.items() if name.endswith(CLASSES)}
+        for name in arrays.keys() - by_class.keys():
+            arrays[name].copy_(torch.tensor(checkpoint.body[name]))
+        for part in checkpoint.ranges:
+            low, high = max(self.start, part.start), min(self.stop, part.stop)
+            for name, array in by_class.items() if low < high else ():
+                stored = part.arrays[name][low - part.start : high - part.start]
+                array[low - self.start : high - self.start] = torch.tensor(stored)
+
+    def _training(self) -> dict[str, Tensor]:
+        arrays = {f"average.{name}": array for name, array in (self._average or {}).items()}
+        arrays[f"appearances.{CLASSES}"] = self.appearances[:-1]
+        for name, trained in {"vectors": self.vectors, **self.tables}.items():
+            for part, array in trained.parts().items():
+                arrays[f"{part}.{name}"] = array[:-1] if name == CLASSES else array
+        for name, shampoo in self.matrices.items():
+            parts = {"weights": self.weights[name], **shampoo.parts()}
+            arrays |= {f"{part}.{name}": array for part, array in parts.items()}
+        return {f"{TRAINING}.{name}": array for name, array in arrays.items()}
+
+    def _piece(self, meta: Mapping[str, Any], arrays: Weights, *, copy: bool) -> Snapshot:
+        held = {
+            name: array.to("cpu", copy=copy).numpy()
+            for name, array in arrays.items()
+            if self._leads or name.endswith(CLASSES)
+        }
+        by_class = {name: held.pop(name) for name in list(held) if name.endswith(CLASSES)}
+        ranges = [ClassRange(self.start, self.stop, by_class)] if self.start < self.stop else []
+        return Snapshot(meta, held, ranges)
+
+
+def _copy(weights: Weights) -> dict[str, Tensor]:
+    return {name: array.clone() for name, array in weights.items()}
+
+
+def _generator(device: torch.device, *seed: int) -> torch.Generator:
+    return torch.Generator(device).manual_seed(int(np.random.default_rng(seed).integers(2**63)))

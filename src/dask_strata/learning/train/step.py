@@ -1,0 +1,138 @@
+"""One training step of one worker rank.
+
+It makes three collectives: gather the embeddings, exchange the softmax's sums, and add up the
+body's gradients. Without sparse input its shapes are fixed, and it reads nothing back from a GPU.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from dask_strata.learning.data.batches import Batch
+from dask_strata.learning.nn.network import Network
+from dask_strata.learning.nn.optimiser import AdamW
+from dask_strata.learning.nn.sampling import sample_classes
+from dask_strata.learning.nn.shampoo import is_observed
+from dask_strata.learning.nn.softmax import Candidates, ShardedSoftmax, chunk_classes
+from dask_strata.learning.nn.tables import category_gradient, sparse_gradient, thinned
+from dask_strata.learning.runtime.group import Group
+from dask_strata.learning.runtime.replay import can_record
+from dask_strata.learning.train.recipe import Recipe
+from dask_strata.learning.train.state import CLASSES, State
+
+
+def gather_rows(embeddings: Tensor, batch: Batch, group: Group) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the embeddings, labels and weights of all ranks' rows, in one collective."""
+    if group.size == 1:
+        return embeddings, batch.labels.long(), batch.weights
+    message = torch.cat([embeddings.view(torch.int32), batch.cells[:, -2:]], 1)
+    rows = Batch(group.gather(message).flatten(0, 1), None)
+    return rows.cells[:, :-2].view(torch.float32).contiguous(), rows.labels.long(), rows.weights
+
+
+class Step:
+    """Trains ``state`` on a batch each time it is called.
+
+    Attributes
+    ----------
+    pace
+        The learning rate as a share of its peak. Set it in place before a call.
+    replayable
+        Whether a CUDA graph can record the step.
+    """
+
+    def __init__(
+        self, network: Network, recipe: Recipe, state: State, group: Group, steps_done: int
+    ) -> None:
+        self._network, self._recipe, self._state, self._group = network, recipe, state, group
+        device = network.device
+        self.fixed_shape = device.type == "cuda"
+        self.replayable = can_record(device) and not (group.on_host or network.shape.n_sparse)
+        self.half = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+        self.pace = torch.zeros((), device=device)
+        self._count = torch.full((), steps_done, device=device)
+        self._sums = torch.zeros(3, device=device)
+        self._adamw = AdamW(recipe.weight_decay, device)
+        self._leaves = {name: array.detach() for name, array in state.weights.items()}
+        for name in state.dense:
+            self._leaves[name].requires_grad_()
+        self._n_classes = state.stop - state.start
+        self._n_drawn = math.ceil(recipe.sample_rate * self._n_classes)
+
+    def __call__(self, batch: Batch) -> None:
+        self._count += 1
+        self._adamw.step.copy_(self._count)
+        if batch.bags is not None:
+            batch = batch._replace(bags=thinned(batch.bags, seed=int(self._count)))
+        found = self._network.look_up(self._leaves, batch)
+        read = {name: found[name].requires_grad_() for name in found if name in self._state.tables}
+        device_type = self._network.device.type
+        # A CUDA graph cannot record autocast's cache of converted weights.
+        with torch.autocast(device_type, torch.bfloat16, enabled=self.half, cache_enabled=False):
+            embeddings = self._network.embed(self._leaves, batch, found).float()
+        pull = self._train_classes(*gather_rows(embeddings.detach(), batch, self._group))
+        dense = [self._leaves[name] for name in self._state.dense]
+        gradients = torch.autograd.grad(embeddings, [*dense, *read.values()], pull)
+        torch.mul(self.pace, self._recipe.rate, out=self._adamw.rate)
+        self._train_dense(gradients[: len(dense)])
+        for name, gradient in zip(read, gradients[len(dense) :], strict=True):
+            self._train_table(name, batch, gradient)
+
+    def read_metrics(self) -> tuple[float, float]:
+        """Return the loss and accuracy since the last reading. This waits for the device."""
+        loss, correct, weight = self._sums.tolist()
+        self._sums.zero_()
+        return loss / (weight or 1), correct / (weight or 1)
+
+    def _train_classes(self, embeddings: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+        """Update this shard's class weights, and return the gradient of this rank's embeddings."""
+        shares = weights / weights.sum().clamp(min=torch.finfo(torch.float32).tiny)
+        candidates, rows = self._candidates(labels)
+        softmax = ShardedSoftmax(
+            embeddings.bfloat16() if self.half else embeddings,
+            shares,
+            candidates,
+            self._group,
+            chunk_classes(len(labels), labels.device),
+        )
+        figures = torch.stack([softmax.losses, softmax.correct, torch.ones_like(shares)])
+        self._sums.addmv_(figures, shares)
+        torch.mul(self.pace, self._recipe.class_rate, out=self._adamw.rate)
+        for chunk, gradient in softmax.class_gradients():
+            where = chunk if rows is None else rows[chunk]
+            self._adamw.update(self._state.tables[CLASSES], gradient, where)
+        return softmax.embedding_gradient
+
+    def _candidates(self, labels: Tensor) -> tuple[Candidates, Tensor | None]:
+        """Return the classes to score, and their rows in the shard unless that is all of them."""
+        state = self._state
+        targets = torch.where(labels < state.stop, labels - state.start, -1).clamp(min=-1)
+        if self._n_drawn >= self._n_classes:
+            return Candidates(state.weights[CLASSES], None, targets), None
+        rows, offsets, places = sample_classes(
+            targets, state.appearances, self._n_drawn, self._count, fixed_shape=self.fixed_shape
+        )
+        weights = state.tables[CLASSES].weights.index_select(0, rows)
+        return Candidates(weights, offsets, places), rows
+
+    def _train_dense(self, gradients: tuple[Tensor, ...]) -> None:
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        self._group.add_up(flat)
+        # A graph replays one fixed list of operations.
+        observe = self.fixed_shape or is_observed(int(self._count) - 1, flat.device)
+        at = 0
+        for shampoo, own in zip(self._state.matrices.values(), gradients, strict=False):
+            shampoo.update(flat[at : at + own.numel()].view(own.shape), self.pace, observe=observe)
+            at += own.numel()
+        self._adamw.update(self._state.vectors, flat[at:], slice(None))
+
+    def _train_table(self, name: str, batch: Batch, gradient: Tensor) -> None:
+        if name == "sparse" and batch.bags is not None:
+            rows, sums = sparse_gradient(batch.bags, gradient.contiguous(), self._group)
+        else:
+            levels = self._network.levels(batch)
+            rows, sums = category_gradient(levels, gradient.contiguous(), self._group)
+        self._adamw.update(self._state.tables[name], sums, rows)

@@ -1,0 +1,1 @@
+"""Exact quantiles and exact bin edges."""

@@ -1,0 +1,104 @@
+"""A partition with its fitted columns replaced by a coder's results, and its others as they were.
+
+Results stay where the data was: on the host or on the GPU, dense or sparse.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dask_strata.columns.ragged import Ints, spans
+from dask_strata.device import array_module, on_gpu, to_host
+from dask_strata.partition import Partition, Schema, is_sparse
+from dask_strata.sketches.transforms.coders import Coder
+
+#: The number of a column that was not fitted. Blocks leave out what lies beyond the last.
+UNFITTED = np.iinfo(np.int64).max
+
+
+@dataclass(frozen=True, eq=False)
+class Recoding:
+    coder: Coder
+    #: The columns of the result. A partition's positions must refer to it too.
+    schema: Schema
+    #: For each of them, its number in the coder.
+    numbers: Ints
+
+    def take(self, positions: Ints) -> "Recoding":
+        return Recoding(self.coder, self.schema.take(positions), self.numbers[positions])
+
+    def __call__(self, partition: Partition) -> Partition:
+        frame, frame_positions = self._frame(partition)
+        matrix = None if partition.matrix is None else self._matrix(partition)
+        return replace(partition, frame=frame, frame_positions=frame_positions, matrix=matrix)
+
+    def _frame(self, partition: Partition) -> tuple[Any, Ints]:
+        frame, numbers = partition.frame, self.numbers[partition.frame_positions]
+        columns = {
+            int(position): frame.iloc[:, int(local)].reset_index(drop=True).copy()
+            for local, position in enumerate(partition.frame_positions)
+            if numbers[local] == UNFITTED
+        }
+        fitted = np.flatnonzero((self.numbers != UNFITTED) & ~self.schema.in_matrix)
+        position_of = dict(zip(self.numbers[fitted].tolist(), fitted.tolist(), strict=True))
+        alone = replace(partition, frame_positions=numbers, matrix_positions=numbers[:0])
+        for block, results in self.coder(alone):
+            results = results if on_gpu(frame) else to_host(results)
+            for number, own in zip(block.positions.tolist(), results, strict=True):
+                position = position_of.pop(number)
+                own = own if on_gpu(frame) else to_host(own)
+                columns[position] = own.astype(self.schema.dtypes[position], copy=False)
+        for position in position_of.values():
+            index, dtype = pd.RangeIndex(partition.n_rows), self.schema.dtypes[position]
+            columns[position] = pd.Series(self.coder.blank, index, dtype)
+        if not columns:
+            return frame, partition.frame_positions
+        # cuDF never copies here, and refuses to be told so.
+        result = type(frame)(dict(sorted(columns.items())), copy=None if on_gpu(frame) else False)
+        result.index = frame.index
+        return result, np.array(sorted(columns), np.int64)
+
+    def _matrix(self, partition: Partition) -> Any:
+        given, positions = partition.matrix, partition.matrix_positions
+        numbers, dtype = self.numbers[positions], self.schema.dtypes[positions[0]]
+        local_of = pd.Series(np.arange(len(numbers)), numbers)[numbers != UNFITTED]
+        sparse = is_sparse(given)
+        matrix = given.tocsc() if sparse else given
+        xp = array_module(matrix)
+        if sparse:
+            offsets = to_host(matrix.indptr).astype(np.int64)
+            out = xp.empty(len(matrix.data), dtype)
+        else:
+            out = xp.empty(matrix.shape[::-1], dtype)
+        if len(local_of) < len(numbers):
+            out[...] = matrix.data if sparse else matrix.T
+        alone = replace(
+            partition, frame_positions=numbers[:0], matrix=matrix, matrix_positions=numbers
+        )
+        for block, results in self.coder(alone):
+            at = local_of.to_numpy()[local_of.index.get_indexer(block.positions)]
+            if sparse:
+                at = spans(offsets[at], offsets[at + 1] - offsets[at])
+            results = results[0][None] if isinstance(results, list) else results
+            # Copying to a slice is several times faster than scattering, above all on a GPU.
+            is_run = not sparse and (np.diff(at) == 1).all()
+            where = slice(at[0], at[-1] + 1) if is_run else xp.asarray(at)
+            out[where] = xp.asarray(results) if on_gpu(out) else to_host(results)
+        return _sparse_like(given, matrix, out) if sparse else out.T
+
+
+def sparse_dtype(matrix: Any, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """CuPy's sparse matrices hold only floats."""
+    return np.dtype(np.float32) if on_gpu(matrix) and dtype.kind != "f" else dtype
+
+
+def _sparse_like(given: Any, by_column: Any, data: Any) -> Any:
+    stored = data.astype(sparse_dtype(given, data.dtype), copy=False)
+    parts = stored, by_column.indices.copy(), by_column.indptr.copy()
+    result = type(by_column)(parts, shape=by_column.shape)
+    # A code of 0 is the bin of the unstored zeros. A score of 0 may stand for any value.
+    if data.dtype.kind != "f":
+        result.eliminate_zeros()
+    return result.asformat(given.format)

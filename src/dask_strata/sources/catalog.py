@@ -1,0 +1,229 @@
+"""What is known of some files from their headers, and the source that they make together.
+
+Surveys of neighbouring files add up in any grouping to the same result, so they reduce as a tree.
+"""
+
+import warnings
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dask_strata.columns import widening
+from dask_strata.columns.widening import ColumnType
+from dask_strata.errors import InvalidValueError, listing
+from dask_strata.index.feature_set import FeatureSet
+from dask_strata.index.row_features import RowFeatureIndex
+from dask_strata.partition import Schema, name_index
+from dask_strata.sources.base import Source
+from dask_strata.sources.blocks import Block, MatrixType, Span
+from dask_strata.sources.csv import inference
+from dask_strata.sources.csv.reader import Records
+from dask_strata.sources.parquet import RowGroups
+from dask_strata.sources.pieces import FilePiece, PlacedSpan, Placement, Widened
+
+_MOST_FILES_A_PARTITION = 64
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What blocks have in common when they can be placed alike."""
+
+    feature_set: str
+    columns: tuple[str, ...]
+    is_matrix: bool
+
+
+@dataclass
+class Survey:
+    index: RowFeatureIndex = field(default_factory=RowFeatureIndex)
+    #: Each block's layout, as its number in `layouts`, and its spans.
+    blocks: list[tuple[int, Sequence[Span]]] = field(default_factory=list)
+    layouts: dict[Layout, int] = field(default_factory=dict)
+    #: The types seen of each column and of the matrix, each with the first file that has it.
+    types: dict[str, dict[ColumnType, str]] = field(default_factory=dict)
+    matrices: dict[MatrixType, str] = field(default_factory=dict)
+    #: The features of files without rows, which the index leaves out.
+    rowless: dict[str, FeatureSet] = field(default_factory=dict)
+    #: By CSV column, the first value that reads in two ways, and the first stray with its file.
+    doubtful: dict[str, str] = field(default_factory=dict)
+    strays: dict[str, tuple[str, str]] = field(default_factory=dict)
+    #: The CSV files of one column that have empty lines.
+    gapped: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, blocks: Iterable[Block]) -> Self:
+        survey = cls()
+        for block in blocks:
+            file, features = block.file.name, block.features
+            survey.index.append(
+                block.n_rows, features, f"{file}::{block.label}" if block.label else file
+            )
+            layout = Layout(features.digest, tuple(block.columns), block.matrix is not None)
+            survey.blocks.append((survey._number(layout), block.spans))
+            for name, kind in block.columns.items():
+                survey.types.setdefault(name, {}).setdefault(kind, file)
+            if block.matrix:
+                survey.matrices.setdefault(block.matrix, file)
+            if not block.n_rows:
+                survey.rowless.setdefault(features.digest, features)
+            survey.doubtful = {**block.doubtful, **survey.doubtful}
+            survey.strays = {n: (value, file) for n, value in block.strays.items()} | survey.strays
+            survey.gapped += [file] if block.has_gaps else []
+        return survey
+
+    @classmethod
+    def joined(cls, surveys: Iterable["Survey"]) -> Self:
+        whole = cls()
+        for part in surveys:
+            whole.index.concat(part.index)
+            numbers = [whole._number(layout) for layout in part.layouts]
+            whole.blocks += [(numbers[number], spans) for number, spans in part.blocks]
+            for name, seen in part.types.items():
+                whole.types[name] = seen | whole.types.get(name, {})
+            whole.matrices = part.matrices | whole.matrices
+            whole.rowless |= part.rowless
+            whole.doubtful = part.doubtful | whole.doubtful
+            whole.strays = part.strays | whole.strays
+            whole.gapped += part.gapped
+        return whole
+
+    def _number(self, layout: Layout) -> int:
+        return self.layouts.setdefault(layout, len(self.layouts))
+
+    def source(
+        self, token: str, partition_size: int, wanted: Collection[Hashable] | None = None
+    ) -> Source:
+        """The files as one source. Only the `wanted` columns must agree in their types."""
+        whole = self._settled(wanted)
+        schema, widened = whole._schema(wanted)
+        for message in self._cautions(wanted):
+            warnings.warn(message, stacklevel=2)
+        groups = _batched(list(whole._placed(schema)), partition_size)
+        pieces = [FilePiece(group, widened) for group in groups]
+        spans = [placed.span for group in groups for placed in group]
+        columnar = all(isinstance(span, RowGroups) and span.file.is_local for span in spans)
+        reads = len(spans) if columnar else None
+        return Source(schema, pieces, token, column_reads=reads, index=self.index)
+
+    def _cautions(self, wanted: Collection[Hashable] | None) -> Iterator[str]:
+        """Where the files are read in a way that their writer may not have meant."""
+        for name, (value, file) in self.strays.items():
+            if wanted is None or name in wanted:
+                yield (
+                    f"Column {name!r} is read as text: it looks like numbers or dates, but {file} "
+                    f"holds {value!r} in it. Set na_values if that is missing, or dtype for text."
+                )
+        if self.gapped:
+            yield (
+                f"The empty lines of {listing(self.gapped)} are passed over. If they are missing "
+                'values of its one column, write them as "" or NA.'
+            )
+        first_of: dict[str, str] = {}
+        for name, seen in self.types.items():
+            first = first_of.setdefault(name.strip().casefold(), name)
+            if first == name or not (wanted is None or name in wanted or first in wanted):
+                continue
+            if not any(name in one.columns and first in one.columns for one in self.layouts):
+                yield (
+                    f"{first!r} of {min(self.types[first].values())} and {name!r} of "
+                    f"{min(seen.values())} are read as two columns, each missing where the other "
+                    "is. If they are one, give them one spelling."
+                )
+
+    def _settled(self, wanted: Collection[Hashable] | None) -> "Survey":
+        """This survey, with what one CSV file leaves open decided by the others."""
+        proven = {kind.spelling for seen in self.types.values() for kind in seen}
+        changes = {
+            name: inference.settled(seen, proven, name, self.doubtful.get(name, ""))
+            for name, seen in self.types.items()
+            if wanted is None or name in wanted
+        }
+        if not any(changes.values()):
+            return self
+        types = {
+            name: {changes.get(name, {}).get(kind, kind): file for kind, file in seen.items()}
+            for name, seen in self.types.items()
+        }
+        blocks: list[tuple[int, Sequence[Span]]] = [
+            (number, [s.settled(changes) if isinstance(s, Records) else s for s in spans])
+            for number, spans in self.blocks
+        ]
+        return replace(self, types=types, blocks=blocks)
+
+    def _schema(self, wanted: Collection[Hashable] | None) -> tuple[Schema, Widened]:
+        """The index's features come first, so that its positions are the schema's."""
+        rowless = (name for features in self.rowless.values() for name in features.names())
+        features = name_index(dict.fromkeys([*self.index.features.tolist(), *rowless]))
+        dtypes, widened = self._column_dtypes(wanted)
+        if not self.matrices:
+            return Schema.of_columns(features, map(dtypes.get, features)), widened
+        file = next(iter(self.matrices.values()))
+        if not all(layout.is_matrix for layout in self.layouts):
+            raise InvalidValueError(f"The matrix of {file} cannot be united with tables.")
+        if both := [name for name in dtypes if name in features]:
+            raise InvalidValueError(
+                f"{listing(both)} names both a feature and an obs column. Rename one of them."
+            )
+        seen = {ColumnType(pa.from_numpy_dtype(m.dtype)): f for m, f in self.matrices.items()}
+        kind, widened[None] = widening.unite("X", seen), _file_of_type(seen)
+        sparse = any(matrix.sparse for matrix in self.matrices)
+        matrix = Schema.of_matrix(features, kind.to_pandas_dtype(), sparse=sparse)
+        return matrix + Schema.of_columns(dtypes, dtypes.values(), is_feature=False), widened
+
+    def _column_dtypes(self, wanted: Collection[Hashable] | None) -> tuple[dict[str, Any], Widened]:
+        layouts = list(self.layouts)
+        filled = {number for number, spans in self.blocks if any(span.n_rows for span in spans)}
+        holders = Counter(name for number in filled for name in layouts[number].columns)
+        dtypes: dict[str, Any] = {}
+        widened: Widened = {}
+        for name, seen in self.types.items():
+            if wanted is not None and name not in wanted:
+                dtypes[name] = pd.ArrowDtype(pa.null())
+                continue
+            kind = widening.unite(name, seen)
+            nulls = holders[name] < len(filled) or any(stored.nulls for stored in seen)
+            dtypes[name] = widening.pandas_dtype(kind, nulls=nulls)
+            if any(stored.type != kind for stored in seen):
+                widened[name] = _file_of_type(seen)
+        return dtypes, widened
+
+    def _placed(self, schema: Schema) -> Iterator[PlacedSpan]:
+        """The spans that have rows, or the first span if none has."""
+        layouts, row = list(self.layouts), 0
+        placements: dict[int, tuple[Placement, Placement | None]] = {}
+        for number, spans in self.blocks:
+            for span in (span for span in spans if span.n_rows):
+                if number not in placements:
+                    features = Placement.of(
+                        self.index.positions(int(self.index.feature_set_ids(row)))
+                    )
+                    annotations = Placement.of(schema.positions(layouts[number].columns))
+                    is_matrix = layouts[number].is_matrix
+                    placements[number] = (annotations, features) if is_matrix else (features, None)
+                yield PlacedSpan(span, *placements[number])
+                row += span.n_rows
+        if not row:
+            yield PlacedSpan(self.blocks[0][1][0], Placement.of(np.empty(0, np.int64)), None)
+
+
+def _file_of_type(seen: Mapping[ColumnType, str]) -> dict[str, str]:
+    return {widening.describe(kind.type): file for kind, file in seen.items() if not kind.empty}
+
+
+def _batched(spans: Sequence[PlacedSpan], partition_size: int) -> list[list[PlacedSpan]]:
+    """Small tables share a partition. Larger ones do not, since joining them costs a copy."""
+    groups: list[list[PlacedSpan]] = []
+    room = 0
+    for placed in spans:
+        size = placed.span.n_bytes
+        if not groups or placed.matrix or size > room or len(groups[-1]) == _MOST_FILES_A_PARTITION:
+            groups.append([])
+            room = partition_size // 4
+        groups[-1].append(placed)
+        room -= size
+    return groups

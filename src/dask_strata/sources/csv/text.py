@@ -1,0 +1,258 @@
+"""From a CSV file to cells of text: stretches of whole records, which DuckDB parses strictly.
+
+Offsets count the bytes of the file once it is decompressed and in UTF-8.
+"""
+
+import codecs
+import re
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from itertools import count
+from typing import Any
+
+import pyarrow as pa
+from fsspec.utils import infer_compression
+
+from dask_strata.errors import InvalidValueError, listing
+from dask_strata.sources.copies import copy_of
+from dask_strata.sources.csv.options import CsvOptions
+from dask_strata.sources.files import File, may_be_data
+
+STRETCH = 8 * 2**20
+LONGEST_RECORD = 64 * 2**20
+_LINE_END = rb"(?:\r\n|\n|\r)"
+
+
+@dataclass(frozen=True)
+class Dialect:
+    sep: str
+    quote: str
+    escape: str
+
+    def _text(self, stops: str) -> bytes:
+        """The pattern of text up to an unquoted character of `stops`, or a quote left open."""
+        sep, quote, escape = map(re.escape, (self.sep, self.quote, self.escape))
+        if not quote:
+            return rf"[^{stops}]*+".encode()
+        escaped = "" if escape == quote else rf"|{escape}[\s\S]"
+        quoted = f"{quote}(?:[^{quote}{escape}]++|{quote}{quote}{escaped})*+{quote}"
+        # A quote opens only at the start of a field or, as DuckDB has it, one space into it.
+        edge = rf"(?<![^{sep}\r\n])"
+        opens = f"(?:{edge}|(?<={edge}[ ]))"
+        return f"(?:[^{quote}{stops}]++|{opens}{quoted}|(?!{opens}){quote})*+".encode()
+
+    @property
+    def record(self) -> bytes:
+        """The pattern of one record, without its line end."""
+        return self._text(r"\r\n")
+
+    def whole(self, data: bytes) -> int:
+        """How many of the first bytes of `data` make whole records."""
+        cut = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        # Going from quote to quote is several times as fast as going from record to record.
+        if not self.quote or re.compile(self._text("")).fullmatch(data, 0, cut):
+            return cut
+        found = re.match(rb"(?:%s%s)*+" % (self.record, _LINE_END), data)
+        return found.end() if found else 0
+
+    def records(self, data: bytes) -> Iterator[tuple[int, bytes]]:
+        """The offset and the text of each record. One whose quote stays open takes all the rest."""
+        pattern, at = re.compile(rb"(%s)(?:%s|\Z)" % (self.record, _LINE_END)), 0
+        while at < len(data):
+            found = pattern.match(data, at)
+            yield at, found[1] if found else data[at:]
+            at = found.end() if found else len(data)
+
+    def is_blank(self, record: bytes) -> bool:
+        return not record.strip(b" \t" + self.sep.encode())
+
+
+@cache
+def _database() -> Any:
+    import duckdb
+
+    # Each task runs its own query in its own thread.
+    return duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False})
+
+
+def query(sql: str, parameters: Mapping[str, Any], cells: pa.Table | None = None) -> pa.Table:
+    """The result of a query, which may read the table `cells`. Raises ValueError if it fails."""
+    import duckdb
+
+    with _database().cursor() as cursor:
+        if cells is not None:
+            cursor.register("cells", cells)
+        try:
+            return cursor.sql(sql, params=parameters).to_arrow_table()
+        except (duckdb.InvalidInputException, duckdb.BinderException) as error:
+            raise ValueError(str(error)) from error
+
+
+def query_text(function: str, data: bytes, **settings: Any) -> pa.Table:
+    """One of DuckDB's CSV functions on `data`. It cannot read a part of a file by itself."""
+    size = max(len(data) + 1, 2**16)
+    settings |= {"header": False, "comment": "", "max_line_size": size, "buffer_size": size}
+    arguments = "".join(f", {name} = ${name}" for name in settings)
+    with tempfile.TemporaryDirectory() as folder:
+        with open(path := f"{folder}/text.csv", "wb") as file:
+            file.write(data)
+        sql = f"FROM {function}($path, hive_partitioning = false{arguments})"
+        return query(sql, {"path": path, **settings})
+
+
+def parse(data: bytes, dialect: Dialect, width: int, **settings: Any) -> pa.Table:
+    return query_text(
+        "read_csv",
+        data,
+        auto_detect=False,
+        delim=dialect.sep,
+        quote=dialect.quote,
+        escape=dialect.escape,
+        columns={f"c{i}": "VARCHAR" for i in range(width)},
+        parallel=False,
+        **settings,
+    )
+
+
+def is_seekable(file: File, options: CsvOptions) -> bool:
+    return options.encoding == "utf-8" and _compression(file, options) is None
+
+
+def _compression(file: File, options: CsvOptions) -> str | None:
+    if options.compression != "infer":
+        return options.compression
+    name = re.sub(r"\.gzip$", ".gz", file.path.lower())
+    return "zstd" if name.endswith((".zst", ".zstd")) else infer_compression(name)
+
+
+@contextmanager
+def _opened(file: File, options: CsvOptions) -> Iterator[Any]:
+    compression = _compression(file, options)
+    # Python has no zstd of its own before 3.14, and fsspec reads only the first file of a zip.
+    by_fsspec = None if compression in ("zstd", "zip") else compression
+    with ExitStack() as stack:
+        stream = stack.enter_context(file.fs.open(file.path, compression=by_fsspec))
+        if compression == "zstd":
+            stream = stack.enter_context(pa.CompressedInputStream(stream, "zstd"))
+        elif compression == "zip":
+            archive = stack.enter_context(zipfile.ZipFile(stream))
+            stream = stack.enter_context(archive.open(_only_member(file, archive)))
+        yield stream
+
+
+def _only_member(file: File, archive: zipfile.ZipFile) -> str:
+    names = [item.filename for item in archive.infolist() if not item.is_dir()]
+    tables = names if len(names) == 1 else list(filter(may_be_data, names))
+    if len(tables) != 1:
+        raise InvalidValueError(
+            f"{file.name} must hold one table, but it holds {listing(names) or 'nothing'}. "
+            f"Unpack it, or choose its files with a URL such as 'zip://*.csv::{file.name}'."
+        )
+    return tables[0]
+
+
+def chunks(file: File, options: CsvOptions, start: int, size: int = STRETCH) -> Iterator[bytes]:
+    """The text from `start` on, about `size` bytes at a time."""
+    with _opened(file, options) as stream:
+        if is_seekable(file, options):
+            stream.seek(start)
+            start = 0
+        read: Iterator[bytes] = iter(lambda: stream.read(max(size, min(start, STRETCH))), b"")
+        if options.encoding != "utf-8":
+            read = map(str.encode, codecs.iterdecode(read, options.encoding))
+        for chunk in read:
+            chunk, start = chunk[start:], max(start - len(chunk), 0)
+            if chunk:
+                yield chunk
+
+
+def copied_chunks(file: File, options: CsvOptions, start: int) -> Iterator[bytes]:
+    """As `chunks`, from this process's copy of the text."""
+    settings = (options.compression, options.encoding)
+    copy = copy_of(file, settings, _by_stretch(chunks(file, options, 0)))
+    first, skip = divmod(start, STRETCH)
+    for part in count(first):
+        if not (chunk := b"".join(copy.read(part))[skip:]):
+            return
+        yield chunk
+        skip = 0
+
+
+def _by_stretch(text: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:
+    """Fragments of `text`, each with the number of the `STRETCH` bytes that it lies in."""
+    at = 0
+    for chunk in text:
+        while chunk:
+            fragment = chunk[: STRETCH - at % STRETCH]
+            yield at // STRETCH, fragment
+            at, chunk = at + len(fragment), chunk[len(fragment) :]
+
+
+def stretches(
+    file: File,
+    options: CsvOptions,
+    dialect: Dialect,
+    text: Iterator[bytes],
+    size: int = STRETCH,
+    n_bytes: int | None = None,
+) -> Iterator[bytes]:
+    """`text`, or its first `n_bytes`, as valid UTF-8, cut between records about every `size`."""
+    held, tried, done = b"", 0, 0
+    try:
+        for chunk in text:
+            held += chunk
+            if n_bytes is not None and done + len(held) >= n_bytes:
+                held = held[: n_bytes - done]
+                break
+            # Doubling keeps the search through a long record linear.
+            if len(held) >= max(size, 2 * tried):
+                cut = dialect.whole(held)
+                tried = 0 if cut else len(held)
+                if cut:
+                    yield _as_utf8(held[:cut])
+                held, done = held[cut:], done + cut
+            if tried > LONGEST_RECORD:
+                raise open_quote(file, held)
+        # DuckDB would drop such a row without a word.
+        if n_bytes is None and (cut := dialect.whole(held + b"\n")) <= len(held):
+            raise open_quote(file, held[cut:])
+        if held:
+            yield _as_utf8(held)
+    except UnicodeError as error:
+        raise not_decodable(file, options, str(error)) from None
+
+
+def _as_utf8(data: bytes) -> bytes:
+    if not data.isascii():
+        data.decode()
+    return data
+
+
+def open_quote(file: File, row: bytes) -> InvalidValueError:
+    return InvalidValueError(
+        f"{file.name} has a quote that is never closed, or a row of over {LONGEST_RECORD >> 20} "
+        f"MiB, starting {row[:40].decode(errors='replace')!r}. The file may be truncated. "
+        "If quotes are plain text in it, set quotechar=''."
+    )
+
+
+def not_decodable(file: File, options: CsvOptions, cause: str) -> InvalidValueError:
+    return InvalidValueError(
+        f"{file.name} is not {options.encoding.upper()} text ({cause}). Set encoding, such as "
+        "encoding='cp1252' or 'utf-16', or else format or compression."
+    )
+
+
+def malformed(file: File, dialect: Dialect, error: ValueError) -> InvalidValueError:
+    """DuckDB's complaint, without its line number in the stretch and advice on its own options."""
+    cause = str(error).partition("Possible fixes")[0]
+    found = re.search(r"Original Line: ?(.*)\n([^\n]+)", cause.rstrip(), re.DOTALL)
+    problem = f"{found[1].strip()[:200]!r} ({found[2].rstrip('.')})" if found else repr(cause[:200])
+    return InvalidValueError(
+        f"{file.name} has a row that does not fit its table, read with sep={dialect.sep!r}: "
+        f"{problem}. Mend the row, or set sep, skiprows, quotechar or escapechar."
+    )

@@ -1,0 +1,43 @@
+from dataclasses import replace
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from learning.ranks import CPU, mixed
+
+from dask_strata.learning.data.batches import Layout, epoch_batches
+from dask_strata.learning.data.rows import HeldBuckets, Rows
+
+
+def numbered(sizes):
+    shape, rows = mixed(sum(sizes), 2)
+    rows = replace(rows, labels=np.arange(len(rows), dtype=np.int32), weights=None)
+    parts = np.split(np.arange(len(rows)), np.cumsum(sizes, dtype=int))
+    return rows, HeldBuckets([rows.take(part) for part in parts]), Rows.none(shape)
+
+
+def order(batches):
+    return [label for batch in batches for label in batch.labels[batch.weights > 0].tolist()]
+
+
+@given(st.lists(st.integers(0, 30), max_size=4), st.integers(1, 200), st.integers(1, 9))
+def test_each_row_comes_once_with_its_own_entries(sizes, other_rank, batch_size):
+    rows, buckets, nothing = numbered(sizes)
+    layout = Layout.of([len(rows), other_rank], batch_size)
+    batches = list(epoch_batches(buckets, nothing, layout, [0], CPU))
+    assert [len(batch.cells) for batch in batches] == [layout.slots] * layout.steps
+    assert sorted(order(batches)) == list(range(len(rows)))
+    for batch in batches:
+        wanted = rows.take(np.array(order([batch]), int))
+        assert batch.cells[: len(wanted), :2].tolist() == wanted.ranks.tolist()
+        assert batch.bags.offsets[: len(wanted) + 1].tolist() == wanted.entries.offsets.tolist()
+        assert batch.bags.values.tolist() == wanted.entries.values.tolist()
+        assert len(batch.bags.offsets) == layout.slots + 1
+
+
+def test_the_seed_decides_the_order_and_an_epoch_resumes_where_it_was():
+    _, buckets, nothing = numbered([20, 0, 31, 9])
+    layout = Layout.of([60], 7)
+    first = list(epoch_batches(buckets, nothing, layout, [1], CPU))
+    assert order(first) != order(epoch_batches(buckets, nothing, layout, [2], CPU))
+    assert order(first[5:]) == order(epoch_batches(buckets, nothing, layout, [1], CPU, 5))
