@@ -14,7 +14,7 @@ from dask_strata.sketches.exact import bin_search, methods
 from dask_strata.sketches.exact.brackets import Brackets, advance, next_pass
 from dask_strata.sketches.exact.tally import Request, Tally, combine_tallies, tally
 from dask_strata.sketches.leaf import read_weights
-from dask_strata.sketches.summary import Summary
+from dask_strata.sketches.table import TableSummary
 
 
 def _leaf(partition: Partition, request: Request, weights: tuple[int, Hashable] | None) -> Tally:
@@ -27,7 +27,7 @@ def _tally_graph(data: Weighted, request: Request) -> Layer:
     return tree(leaves, "exact_merge", combine_tallies, fan_in=4)
 
 
-def keys_at(data: Weighted, summary: Summary, ranks: Mapping[int, Floats]) -> dict[int, Keys]:
+def keys_at(data: Weighted, summary: TableSummary, ranks: Mapping[int, Floats]) -> dict[int, Keys]:
     """For some of the summary's columns, the first value to reach each of the ascending ranks."""
     brackets = {column: Brackets.around(summary, column, own) for column, own in ranks.items()}
     while (planned := next_pass(summary, brackets)) is not None:
@@ -39,7 +39,7 @@ def keys_at(data: Weighted, summary: Summary, ranks: Mapping[int, Floats]) -> di
 
 
 def quantiles_by_passes(
-    data: Weighted, summary: Summary, q: Floats, method: str
+    data: Weighted, summary: TableSummary, q: Floats, method: str
 ) -> list[Keys | None]:
     """The answers for each of the summary's columns, or None for one without values."""
     wanted = {
@@ -55,7 +55,7 @@ def quantiles_by_passes(
     return answers
 
 
-def summary_for_bins(data: Weighted, summary: Summary, n_bins: int) -> Summary:
+def summary_for_bins(data: Weighted, summary: TableSummary, n_bins: int) -> TableSummary:
     """`summary` with exact entries, at ranks that do not depend on the partitioning."""
     search = bin_search.Search(summary, n_bins)
     while ranks := search.wanted_ranks():

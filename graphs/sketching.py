@@ -12,7 +12,7 @@ from dask_strata.graphs.layers import Layer, tree
 from dask_strata.partition import Partition
 from dask_strata.sketches.leaf import read_weights, summarise
 from dask_strata.sketches.merging import combine
-from dask_strata.sketches.summary import Summary
+from dask_strata.sketches.table import TableSummary
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ def _leaf(
     weights: tuple[int, Hashable] | None,
     eps: float,
     nonzero: bool,
-) -> Summary:
+) -> TableSummary:
     values = weights and read_weights(partition, *weights)
     return summarise(partition, names, declared, eps, weights=values, nonzero=nonzero)
 

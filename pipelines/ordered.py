@@ -15,7 +15,7 @@ from dask_strata.graphs import run
 from dask_strata.graphs.sketching import Weighted, summary_graph
 from dask_strata.pipelines.dataset import feed_for
 from dask_strata.pipelines.roles import arrange, as_names, feature_names, names_one
-from dask_strata.sketches.summary import Summary
+from dask_strata.sketches.table import TableSummary
 
 
 def ordered_columns(
@@ -35,12 +35,12 @@ def ordered_columns(
     return Weighted(arrange(feed, names[~unordered], roles)[0], weights is not None)
 
 
-def summary_of(data: Weighted, eps: float, *, nonzero: bool = False) -> Summary:
-    summary: Summary = run.compute(summary_graph(data, eps, nonzero=nonzero))[0]
+def summary_of(data: Weighted, eps: float, *, nonzero: bool = False) -> TableSummary:
+    summary: TableSummary = run.compute(summary_graph(data, eps, nonzero=nonzero))[0]
     return summary
 
 
-def keep_ordered(summary: Summary, *, named: bool) -> Summary:
+def keep_ordered(summary: TableSummary, *, named: bool) -> TableSummary:
     unordered = summary.types == types.OTHER
     if named and unordered.any():
         raise _refusal(summary.names[unordered], "")

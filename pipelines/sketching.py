@@ -19,7 +19,7 @@ from dask_strata.pipelines.ordered import keep_ordered, ordered_columns, summary
 from dask_strata.pipelines.roles import feature_names
 from dask_strata.pipelines.views.hook import HtmlView
 from dask_strata.sketches import merging, stored
-from dask_strata.sketches.summary import Summary
+from dask_strata.sketches.table import TableSummary
 
 
 def sketch(
@@ -45,7 +45,7 @@ def sketch(
     return then(root, "sketch", _finished, columns is not None).delayed()
 
 
-def _finished(summary: Summary, named: bool) -> "Sketch":
+def _finished(summary: TableSummary, named: bool) -> "Sketch":
     return Sketch._of(keep_ordered(summary, named=named))
 
 
@@ -77,17 +77,17 @@ class Sketch(HtmlView):
 
     def __init__(self, *, eps: float = 1e-3, nonzero: bool = False) -> None:
         eps = checks.number("eps", eps, merging.MIN_EPS, merging.MAX_EPS)
-        self._levels = [Summary.empty(eps, nonzero=bool(nonzero))]
-        self._collapsed: Summary | None = None
+        self._levels = [TableSummary.empty(eps, nonzero=bool(nonzero))]
+        self._collapsed: TableSummary | None = None
 
     @classmethod
-    def _of(cls, summary: Summary) -> Self:
+    def _of(cls, summary: TableSummary) -> Self:
         made = cls()
         made._levels = [summary]
         return made
 
     @property
-    def _summary(self) -> Summary:
+    def _summary(self) -> TableSummary:
         # The levels stay as they are, so that asking does not change later answers.
         if self._collapsed is None:
             self._collapsed = merging.combine(self._levels)

@@ -29,7 +29,7 @@ from dask_strata.pipelines.roles import as_names, feature_names
 from dask_strata.pipelines.sketching import Sketch
 from dask_strata.pipelines.views.hook import HtmlView
 from dask_strata.sketches.cuts import Cuts
-from dask_strata.sketches.summary import Summary
+from dask_strata.sketches.table import TableSummary
 from dask_strata.sketches.transforms.coders import Coder
 from dask_strata.sketches.transforms.recoding import UNFITTED, Recoding
 
@@ -64,7 +64,7 @@ class Columnwise(HtmlView, OneToOneFeatureMixin, TransformerMixin, BaseEstimator
 
     def _summarise(
         self, X: Any, y: Any, weights: Any, eps: float
-    ) -> tuple[Weighted, Summary, pd.Index]:
+    ) -> tuple[Weighted, TableSummary, pd.Index]:
         """The columns to fit, their summary, and the names of all the input's features."""
         feed = feed_for(_checked_array(X, self))
         data = Dataset(feed)
@@ -80,7 +80,7 @@ class Columnwise(HtmlView, OneToOneFeatureMixin, TransformerMixin, BaseEstimator
         return self
 
     @staticmethod
-    def _summary_in(sketch: Sketch) -> Summary:
+    def _summary_in(sketch: Sketch) -> TableSummary:
         if not isinstance(sketch, Sketch):
             hint = " Call .compute() on it." if hasattr(sketch, "compute") else ""
             raise InvalidTypeError(
@@ -188,7 +188,7 @@ def _checked_array(X: Any, estimator: Columnwise, min_rows: int = 1) -> Any:
         raise InvalidTypeError(str(error)) from error
 
 
-def _usable(summary: Summary) -> Summary:
+def _usable(summary: TableSummary) -> TableSummary:
     if not len(summary.names):
         raise InvalidValueError("There is nothing to fit: the data has no ordered column.")
     if not summary.n_rows:

@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 
-from dask_strata.sketches.merging import align
-from dask_strata.sketches.summary import Summary
+from dask_strata.sketches.alignment import align
+from dask_strata.sketches.table import TableSummary
 
 
-def ks_distance(a: Summary, b: Summary) -> pd.DataFrame:
+def ks_distance(a: TableSummary, b: TableSummary) -> pd.DataFrame:
     """The Kolmogorov-Smirnov `distance` of each column that has values in both.
 
     The true distance lies within `error` of it, since each estimated distribution function lies

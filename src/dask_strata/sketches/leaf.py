@@ -16,7 +16,7 @@ from dask_strata.partition import Partition
 from dask_strata.sketches.cpu.backend import merge
 from dask_strata.sketches.kernels import Kernels, kernels_for
 from dask_strata.sketches.merging import check_totals, precision
-from dask_strata.sketches.summary import ENTRY_DTYPES, ULP, Summary
+from dask_strata.sketches.table import ENTRY_DTYPES, ULP, TableSummary
 
 
 def read_weights(partition: Partition, position: int, name: Hashable) -> Any:
@@ -52,7 +52,7 @@ def summarise(
     weights: Any = None,
     nonzero: bool = False,
     wanted: Flags | None = None,
-) -> Summary:
+) -> TableSummary:
     """Summarise the first columns of the partition's schema, which have these names and types.
 
     Columns that are not `wanted` come out as missing. A column that turns out to hold another type
@@ -73,7 +73,7 @@ def summarise(
         # Readers give a column without values whatever type they like.
         found[at[(missing[at] < block.n_rows) | (block.type == types.OTHER)]] = block.type
         parts.append((at, entries))
-    summary = Summary(
+    summary = TableSummary(
         names, found, Ragged.gather(len(names), parts, ENTRY_DTYPES), count, missing,
         partition.n_rows, eps, nonzero, leaves=1, weighted=weights is not None,
         rounding=0.0 if weights is None else _rounding(partition.n_rows, eps),

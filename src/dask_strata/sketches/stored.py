@@ -10,7 +10,7 @@ from dask_strata import storage
 from dask_strata.columns.ragged import Ragged
 from dask_strata.columns.types import Types
 from dask_strata.partition import name_index
-from dask_strata.sketches.summary import Summary
+from dask_strata.sketches.table import TableSummary
 
 _KIND, _VERSION = "sketch", 1
 _ENTRY_PARTS = ("keys", "below", "upto")
@@ -33,15 +33,15 @@ def unpack(
     return names, np.array(meta["types"], object), runs
 
 
-def save_summary(summary: Summary, path: storage.PathLike) -> None:
+def save_summary(summary: TableSummary, path: storage.PathLike) -> None:
     meta, arrays = pack(summary.names, summary.types, summary.entries, _ENTRY_PARTS)
     settings = {name: getattr(summary, name) for name in _SETTINGS}
     counts = {"count": summary.count, "missing": summary.missing}
     storage.save(path, _KIND, _VERSION, settings | meta, arrays | counts)
 
 
-def load_summary(path: storage.PathLike) -> Summary:
+def load_summary(path: storage.PathLike) -> TableSummary:
     stored = storage.load(path, _KIND, _VERSION)
     columns = unpack(stored.meta, stored, _ENTRY_PARTS)
     settings = {name: stored.meta[name] for name in _SETTINGS}
-    return Summary(*columns, stored["count"], stored["missing"], **settings)
+    return TableSummary(*columns, stored["count"], stored["missing"], **settings)

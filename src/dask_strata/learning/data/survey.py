@@ -25,7 +25,7 @@ from dask_strata.learning.train import recipe
 from dask_strata.partition import Partition, is_sparse
 from dask_strata.sketches import merging
 from dask_strata.sketches.leaf import summarise
-from dask_strata.sketches.summary import Summary
+from dask_strata.sketches.table import TableSummary
 from dask_strata.sketches.transforms.scale import RankScale
 
 _EPS = 1e-3
@@ -39,7 +39,7 @@ _BYTES_A_SECOND = 30e6
 
 @dataclass(frozen=True, eq=False)
 class Survey:
-    summary: Summary
+    summary: TableSummary
     levels: list[Counts]
     #: For each sparse feature, the number of its non-zeros and the sum of their logarithms.
     sparse: NDArray[np.float64]

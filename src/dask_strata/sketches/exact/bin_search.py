@@ -15,7 +15,7 @@ from dask_strata.columns.types import Keys
 from dask_strata.sketches.exact.brackets import MOST_CUTS, check_unchanged, request_of
 from dask_strata.sketches.exact.tally import Request, Tally, with_zero
 from dask_strata.sketches.merging import precision
-from dask_strata.sketches.summary import ENTRY_DTYPES, Summary
+from dask_strata.sketches.table import ENTRY_DTYPES, TableSummary
 from dask_strata.sketches.transforms.bins import cut_ranks
 from dask_strata.sketches.transforms.spacing import Column, heavy_entries, light_ranks, tie
 
@@ -23,7 +23,7 @@ from dask_strata.sketches.transforms.spacing import Column, heavy_entries, light
 class Search:
     """Ask `wanted_ranks`, find their keys, and `learn` the tally of each of their `requests`."""
 
-    def __init__(self, summary: Summary, n_bins: int) -> None:
+    def __init__(self, summary: TableSummary, n_bins: int) -> None:
         self._summary, self._n_bins = summary, n_bins
         self._keys: dict[int, Keys] = {}
         self._known: dict[int, Column] = {}
@@ -73,7 +73,7 @@ class Search:
             weighted = self._summary.weighted
             self._known[column] = Column(keys, passed[slots], passed[slots + 1], weighted)
 
-    def summary(self) -> Summary:
+    def summary(self) -> TableSummary:
         runs = [self._known.get(i, own)[:3] for i, own in enumerate(self._summary.entries)]
         return replace(self._summary, entries=Ragged.of_runs(runs, ENTRY_DTYPES))
 

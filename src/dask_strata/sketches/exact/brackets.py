@@ -16,7 +16,7 @@ from dask_strata.errors import InvalidValueError
 from dask_strata.sketches.cpu.backend import select
 from dask_strata.sketches.cuts import Cuts
 from dask_strata.sketches.exact.tally import Request, Tally, with_zero
-from dask_strata.sketches.summary import Summary
+from dask_strata.sketches.table import TableSummary
 
 #: The most that one pass collects, over all columns and partitions.
 COLLECTED_BYTES = 2**28
@@ -40,7 +40,7 @@ class Brackets:
     rows_to: Floats
 
     @classmethod
-    def around(cls, summary: Summary, column: int, ranks: Floats) -> Self:
+    def around(cls, summary: TableSummary, column: int, ranks: Floats) -> Self:
         keys, below, upto = summary.entries[column]
         slack = summary.rounding * upto[-1] if summary.rank_error[column] else 0.0
         first = np.searchsorted(below[1:], ranks - slack)
@@ -91,7 +91,9 @@ class Brackets:
         return replace(self, low=low, high=high, rows_from=upto - rows[slot], rows_to=upto)
 
 
-def next_pass(summary: Summary, brackets: Mapping[int, Brackets]) -> tuple[Ints, Request] | None:
+def next_pass(
+    summary: TableSummary, brackets: Mapping[int, Brackets]
+) -> tuple[Ints, Request] | None:
     """The columns to read next and what to ask of them, or None once every bracket has closed."""
     windows = {column: each.windows() for column, each in brackets.items() if each.open.any()}
     if not windows:
@@ -121,7 +123,7 @@ def next_pass(summary: Summary, brackets: Mapping[int, Brackets]) -> tuple[Ints,
     return np.array(list(asked)), request_of(summary, asked)
 
 
-def request_of(summary: Summary, asked: Mapping[int, tuple[Keys, Flags, int]]) -> Request:
+def request_of(summary: TableSummary, asked: Mapping[int, tuple[Keys, Flags, int]]) -> Request:
     """From each column's cuts, the slots to collect, and zero's slot."""
     columns, items = np.array(list(asked)), list(asked.values())
     cuts = Ragged.of_runs([item[:1] for item in items], [np.int64])

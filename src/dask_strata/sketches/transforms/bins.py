@@ -18,7 +18,7 @@ from dask_strata.device import array_module
 from dask_strata.partition import Partition
 from dask_strata.sketches import stored
 from dask_strata.sketches.cuts import Cuts
-from dask_strata.sketches.summary import Summary, borders
+from dask_strata.sketches.table import TableSummary, borders
 from dask_strata.sketches.transforms.spacing import Column, columns_of, heavy_entries
 
 MOST_BINS = 2**16 - 1
@@ -34,7 +34,7 @@ class Bins(Cuts):
     n_bins: int
 
     @classmethod
-    def of(cls, summary: Summary, n_bins: int) -> Self:
+    def of(cls, summary: TableSummary, n_bins: int) -> Self:
         edges, limits = [], []
         for type_, column in zip(summary.types, columns_of(summary), strict=True):
             keys = column.keys

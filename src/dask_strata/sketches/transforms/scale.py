@@ -19,7 +19,7 @@ from dask_strata.partition import Partition
 from dask_strata.sketches import stored
 from dask_strata.sketches.cuts import Cuts
 from dask_strata.sketches.kernels import kernels_for
-from dask_strata.sketches.summary import ENTRY_DTYPES, Summary
+from dask_strata.sketches.table import ENTRY_DTYPES, TableSummary
 from dask_strata.sketches.transforms.spacing import Column, columns_of, spaced_entries
 
 _PARTS = ("knots", "starts", "ends")
@@ -29,13 +29,13 @@ _LARGEST = float(np.finfo(np.float64).max)
 @dataclass(frozen=True, eq=False)
 class RankScale(Cuts):
     @classmethod
-    def by_weight(cls, summary: Summary, n_knots: int) -> Self:
+    def by_weight(cls, summary: TableSummary, n_knots: int) -> Self:
         """Levels are shares of the weight, as in scikit-learn's `QuantileTransformer`."""
         runs = [_by_weight(column, n_knots) for column in columns_of(summary)]
         return cls(summary.names, summary.types, Ragged.of_runs(runs, ENTRY_DTYPES))
 
     @classmethod
-    def evenly(cls, summary: Summary, n_knots: int) -> Self:
+    def evenly(cls, summary: TableSummary, n_knots: int) -> Self:
         """The distinct, finite quantiles stand at equal steps, however much weight each has."""
         runs = []
         for type_, column in zip(summary.types, columns_of(summary), strict=True):

@@ -7,7 +7,7 @@ import numpy as np
 
 from dask_strata.columns.ragged import Flags, Floats, Ints
 from dask_strata.columns.types import Keys
-from dask_strata.sketches.summary import Summary, borders
+from dask_strata.sketches.table import TableSummary, borders
 
 
 def tie(total: float, *, weighted: bool) -> float:
@@ -38,7 +38,7 @@ class Column(NamedTuple):
         return np.minimum(found, len(self.keys) - 1)
 
 
-def columns_of(summary: Summary) -> Iterator[Column]:
+def columns_of(summary: TableSummary) -> Iterator[Column]:
     return (Column(keys, below, upto, summary.weighted) for keys, below, upto in summary.entries)
 
 

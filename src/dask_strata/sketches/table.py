@@ -23,7 +23,7 @@ ULP = 2.0**-52
 
 
 @dataclass(frozen=True, eq=False)
-class Summary:
+class TableSummary:
     names: pd.Index
     types: Types
     entries: Ragged
