@@ -5,15 +5,14 @@ from typing import Any
 
 import numba
 
+from dask_strata.sketches.cpu.cache import KernelCache
+
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile on first use, for the disk cache.
-
-    Numba drops a cached kernel when its own file changes, but not when a callee's file does.
-    """
-    compile_ = numba.njit(nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True)
-    compiled: Callable[..., Any] = compile_(function)
-    return compiled
+    """Compile on first use, unless the disk cache has the result."""
+    compiled: Any = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    compiled._cache = KernelCache(function)
+    return compiled  # type: ignore[no-any-return]
 
 
 def frozen(array: Any) -> Any:
