@@ -5,7 +5,6 @@ called `no`, `007` or `2024-01-01`.
 """
 
 import difflib
-from collections.abc import Hashable
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -33,11 +32,18 @@ class Section(BaseModel):
         if not isinstance(given, dict):
             return {} if given is None else given
         known = list(cls.model_fields)
-        for key in given:
+        for key, value in given.items():
             if key not in known:
                 close = difflib.get_close_matches(str(key).lower(), known, 1)
                 hint = f"Did you mean {close[0]!r}?" if close else f"Use {listing(known, 30)}."
                 raise ValueError(f"There is no setting {key!r}. {hint}")
+            for item in value if isinstance(value, list) else [value]:
+                # Encoding also refuses half of a surrogate pair, which no path can hold.
+                raw = item.encode(errors="surrogateescape") if isinstance(item, str) else item
+                if isinstance(raw, bytes) and b"\0" in raw:
+                    raise ValueError(
+                        f"{key} holds a NUL character. In double quotes, \\0 stands for one."
+                    )
         return {key: value for key, value in given.items() if value not in (None, "null")}
 
 
@@ -53,22 +59,35 @@ class _Loader(yaml.SafeLoader):
         _check_nodes(node)
         return super().construct_document(node)
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError, TypeError, OverflowError):
+            # PyYAML lets these out for a value that does not suit its tag, as in `!!int abc`.
+            raise _refusal(f"the value is no !!{node.tag.rpartition(':')[2]}", node) from None
+
+
+def _refusal(problem: str, node: yaml.Node) -> yaml.YAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+
 
 def _check_nodes(root: yaml.Node) -> None:
     """Refuse a key given twice, of which YAML keeps the last, and aliases that expand for ever."""
-    nodes = [root]
+    nodes, characters = [root], 0
     for node in nodes:
         if isinstance(node, yaml.MappingNode):
-            seen: set[Hashable] = set()
+            seen: set[str] = set()
             for key, value in node.value:
-                if str(key.value) in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value if isinstance(key, yaml.ScalarNode) else key)
+                if not isinstance(key, yaml.ScalarNode):
+                    raise _refusal("a key must be text, not a list or a mapping", key)
+                if key.value in seen:
+                    raise _refusal(f"{key.value!r} is given twice", key)
+                seen.add(key.value)
                 nodes += [key, value]
         elif isinstance(node, yaml.SequenceNode):
             nodes += node.value
+        elif (characters := characters + len(node.value)) > MOST_BYTES:
+            raise yaml.YAMLError(f"its aliases make it larger than {MOST_BYTES >> 20} MiB")
         if len(nodes) > MOST_VALUES:
             raise yaml.YAMLError(f"it holds more than {MOST_VALUES:,} values")
 

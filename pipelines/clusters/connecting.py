@@ -88,7 +88,7 @@ def find_profile(cluster: str | os.PathLike[str], name: str | None) -> tuple[Pro
         if name is not None:
             raise InvalidValueError(f"{where} is a scheduler's address, which takes no profile.")
         return Scheduler(address=where), Path.cwd()
-    path = Path(where).expanduser()
+    path = Path(os.path.expanduser(where))
     built_in = where == DEFAULT_FILE and not path.exists()
     file = ClusterFile() if built_in else read_settings(path, ClusterFile)
     name = name or file.default
@@ -217,7 +217,7 @@ def _security(tls: Tls, home: Path) -> Security:
 
 
 def _placed(path: str, home: Path) -> Path:
-    return home / Path(path).expanduser()
+    return home / os.path.expanduser(path)
 
 
 def _existing(name: str, home: Path) -> Path:

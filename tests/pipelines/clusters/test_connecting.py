@@ -130,6 +130,9 @@ def test_the_cuda_profile_starts_workers_that_compute_on_their_gpu():
         ("- cpu", "should be lines of"),
         pytest.param("[" * 1500, "nested too deeply", id="deep"),
         ("a: &a [*a, *a]", "more than 1,000,000 values"),
+        ('profiles: {cpu: {local_directory: "a\\0"}}', "local_directory holds a NUL"),
+        ("profiles: {p: {scheduler_file: !!binary YQA=}}", "scheduler_file holds a NUL"),
+        ('profiles: {p: {scheduler_file: "\\ud800"}}', "surrogates not allowed"),
     ],
 )
 def test_a_bad_file_gets_one_message(text, message):
