@@ -3,10 +3,12 @@
 import ctypes
 import os
 import platform
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+SETTING = "strata.tune_allocator"
 # From glibc's malloc.h.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 _DEFAULT_THRESHOLD = 128 * 1024
@@ -24,7 +26,7 @@ def reusing_memory() -> Iterator[None]:
     thirds of a transform's.
     """
     trim = os.environ.get("MALLOC_TRIM_THRESHOLD_", "")
-    if not trim.isdigit() or platform.libc_ver()[0] != "glibc":
+    if not trim.isdigit() or platform.libc_ver()[0] != "glibc" or not _wanted():
         yield
         return
     global _n_reusing
@@ -39,6 +41,13 @@ def reusing_memory() -> Iterator[None]:
             if not _n_reusing:
                 mmap = int(os.environ.get("MALLOC_MMAP_THRESHOLD_", _DEFAULT_THRESHOLD))
                 _set_thresholds(trim=int(trim), mmap=mmap)
+
+
+def _wanted() -> bool:
+    """The Dask setting of this process. Code that runs inside a task does not import Dask."""
+    config = sys.modules.get("dask.config")
+    # From the environment, Dask gives False as a boolean but false as text.
+    return config is None or str(config.get(SETTING, True)).lower() not in ("false", "0", "off")
 
 
 def _set_thresholds(*, trim: int, mmap: int) -> None:
