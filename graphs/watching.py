@@ -3,16 +3,15 @@
 Watching changes neither what runs nor its order.
 """
 
+import logging
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from time import monotonic
 from typing import Any
 
-import dask
-from dask.base import get_scheduler
 from dask.callbacks import Callback
 from dask.utils import key_split
 from distributed import Client
@@ -20,6 +19,7 @@ from distributed import Client
 from dask_strata.graphs import events
 from dask_strata.graphs.run import current_client
 
+logger = logging.getLogger(__name__)
 INTERVAL = 0.25
 
 
@@ -30,9 +30,13 @@ def watching_graphs() -> Iterator[None]:
     if client is None:
         with _local_callback():
             yield
-    else:
-        with dask.config.set(scheduler=partial(_watched_get, client, get_scheduler())):
-            yield
+        return
+    # Dask computes through this method. Its `scheduler` setting would reach every other client.
+    client.get = partial(_watched_get, client)
+    try:
+        yield
+    finally:
+        vars(client).pop("get", None)
 
 
 class _Count:
@@ -67,7 +71,10 @@ def _local_callback() -> Any:
     )
 
 
-def _watched_get(client: Client, get: Any, graph: Any, keys: Any, **options: Any) -> Any:
+def _watched_get(client: Client, graph: Any, keys: Any, **options: Any) -> Any:
+    get = partial(type(client).get, client)
+    if not options.get("sync", True):
+        return get(graph, keys, **options)
     count = _Count(graph.__dask_graph__() if hasattr(graph, "__dask_graph__") else graph)
     ended = threading.Event()
     client.get_task_stream(count=1)  # The scheduler records from the first call on.
@@ -83,8 +90,10 @@ def _watched_get(client: Client, get: Any, graph: Any, keys: Any, **options: Any
 
 
 def _poll(client: Client, count: _Count, ended: threading.Event) -> None:
-    # A lost scheduler is for the computation to report.
-    with suppress(Exception):
+    try:
         while not ended.wait(2 * INTERVAL):
             # The windows overlap, since the stream is in order of arrival and not of time.
             count.finish(task["key"] for task in client.get_task_stream(start="3s"))
+    except Exception as error:
+        # A lost scheduler is for the computation to report.
+        logger.info("Progress is no longer followed: %r", error)

@@ -92,3 +92,13 @@ def test_the_live_view_has_the_figures_and_the_shards():
     html = live_view([REPORT], ["<note>"], "Training")
     for text in ("0.25", "87.5%", "12,346", "00:45", "&lt;one&gt;", "0 to 1", "&lt;note&gt;"):
         assert text in html
+
+
+def test_watching_leaves_dasks_settings_alone(client):
+    before = dask.config.get("scheduler", None)
+    with watching_graphs():
+        assert dask.config.get("scheduler", None) == before
+    seen = []
+    with events.listening(seen.append):
+        assert dask.delayed(abs)(-1).compute() == 1
+    assert not seen
