@@ -17,15 +17,15 @@ from plain_loop import encoded, network_of, plain_rows_per_second, table
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import dask_strata as ds
-from dask_strata.learning.data.batches import Batch, as_batch
+from dask_strata.learning.data.batches import Minibatch, as_batch
 from dask_strata.learning.data.rows import HeldBuckets, Shape
 from dask_strata.learning.nn.network import Network
 from dask_strata.learning.runtime.group import Group
 from dask_strata.learning.runtime.replay import replaying
-from dask_strata.learning.train.contracts import Hooks, Plan
+from dask_strata.learning.train.contracts import Hooks, TrainingPlan
 from dask_strata.learning.train.loop import train
 from dask_strata.learning.train.recipe import choose_recipe
-from dask_strata.learning.train.state import State
+from dask_strata.learning.train.state import TrainingState
 from dask_strata.learning.train.step import Step
 
 BATCH, SMALL_BATCH = 4096, 1024
@@ -48,7 +48,7 @@ def many_classes(n_classes, rates, options, *, peer):
     speeds = []
     for rate in rates:
         reports = []
-        plan = Plan(time.monotonic() + options.seconds, 10**6, rate, batch_size=BATCH)
+        plan = TrainingPlan(time.monotonic() + options.seconds, 10**6, rate, batch_size=BATCH)
         buckets = HeldBuckets([rows]), HeldBuckets()
         meta = train(shape, *buckets, plan, device=device, hooks=Hooks(reports.append)).model.meta
         speeds.append(reports[-1].rows_per_second)
@@ -75,9 +75,11 @@ def small_network(options):
 def small_step(device):
     """A GPU's form of the small network's step, and a batch."""
     shape, group = Shape(26, (1025,) * 16), Group(None, device)
-    recipe = choose_recipe(shape, Plan(), n_rows=2_000_000, n_ranks=1, core_seconds=60, gpu=True)
+    recipe = choose_recipe(
+        shape, TrainingPlan(), n_rows=2_000_000, n_ranks=1, core_seconds=60, gpu=True
+    )
     network = Network(shape, recipe.architecture, device)
-    step = Step(network, recipe, State(network, recipe, group, seed=0), group, 0)
+    step = Step(network, recipe, TrainingState(network, recipe, group, seed=0), group, 0)
     step.fixed_shape = True
     step.pace.fill_(0.1)
     return step, as_batch(encoded(*table(SMALL_BATCH, 16, 26)), device)
@@ -85,7 +87,7 @@ def small_step(device):
 
 def traced(step, batch, *, metrics):
     """The step's operations as a function. Without `metrics`, less all that serves only them."""
-    module = make_fx(lambda cells: step(Batch(cells, None)))(batch.cells)
+    module = make_fx(lambda cells: step(Minibatch(cells, None)))(batch.cells)
     graph, aten = module.graph, torch.ops.aten
     if not metrics:
         (sums,) = graph.find_nodes(op="call_function", target=aten.addmv_.default)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from dask_strata.learning.data.batches import Batch, as_batch
+from dask_strata.learning.data.batches import Minibatch, as_batch
 from dask_strata.learning.data.rows import TOP_RANK, Rows
 from dask_strata.learning.nn.network import Network
 
@@ -38,7 +38,7 @@ def plain_rows_per_second(shape, architecture, rows, batch_size, seconds, device
     def run(n_steps):
         started = time.perf_counter()
         for chosen in torch.randint(len(cells), (n_steps, batch_size), device=device):
-            batch = Batch(cells[chosen], None)
+            batch = Minibatch(cells[chosen], None)
             with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
                 scores = network.embed(weights, batch) @ weights["classes"].T
                 loss = functional.cross_entropy(scores, batch.labels.long())

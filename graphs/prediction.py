@@ -14,13 +14,13 @@ from dask_strata.graphs.io.dask_feeds import ArrayFeed, FrameFeed
 from dask_strata.graphs.io.feeds import Feed, SourceFeed
 from dask_strata.graphs.io.outputs import gathered, lazy_array
 from dask_strata.graphs.layers import then, tree
-from dask_strata.learning.data.features import Layout
+from dask_strata.learning.data.features import FeatureLayout
 from dask_strata.learning.model import fitted as tasks
 from dask_strata.learning.model.fitted import Model
-from dask_strata.learning.model.tally import Tally
+from dask_strata.learning.model.tally import MetricTally
 
 
-def labels(model: Model, feed: Feed, layout: Layout, *, lazy: bool) -> Any:
+def labels(model: Model, feed: Feed, layout: FeatureLayout, *, lazy: bool) -> Any:
     if lazy and not isinstance(feed, ArrayFeed):
         meta = tasks.no_predictions(model, 1, _no_index(feed))["prediction"]
         return feed.map_frames("predict", tasks.label_series, meta, model, layout)
@@ -28,7 +28,9 @@ def labels(model: Model, feed: Feed, layout: Layout, *, lazy: bool) -> Any:
     return lazy_array(feed, layer, _no_labels(model)) if lazy else gathered(layer)
 
 
-def top_k(model: Model, feed: Feed, layout: Layout, k: int, *, lazy: bool) -> tuple[Any, Any]:
+def top_k(
+    model: Model, feed: Feed, layout: FeatureLayout, k: int, *, lazy: bool
+) -> tuple[Any, Any]:
     pairs = feed.map("predict_top_k", tasks.top_k, model, layout, k)
     if not lazy:
         best, chances = map(np.concatenate, zip(*run.compute(pairs), strict=True))
@@ -39,7 +41,7 @@ def top_k(model: Model, feed: Feed, layout: Layout, k: int, *, lazy: bool) -> tu
     )
 
 
-def probabilities(model: Model, feed: Feed, layout: Layout, *, lazy: bool) -> Any:
+def probabilities(model: Model, feed: Feed, layout: FeatureLayout, *, lazy: bool) -> Any:
     """Refuses a partition's result that cannot fit in a task, or a whole one that cannot here."""
     most = _task_memory()
     if isinstance(feed, SourceFeed):
@@ -52,14 +54,16 @@ def probabilities(model: Model, feed: Feed, layout: Layout, *, lazy: bool) -> An
     return lazy_array(feed, layer, meta) if lazy else gathered(layer)
 
 
-def frame(model: Model, feed: Feed, layout: Layout, keep: Mapping[int, pd.Series], k: int) -> Any:
+def frame(
+    model: Model, feed: Feed, layout: FeatureLayout, keep: Mapping[int, pd.Series], k: int
+) -> Any:
     index = _no_index(feed)
     kept = pd.DataFrame({like.name: like for like in keep.values()}).set_axis(index)
     meta = pd.concat([kept, tasks.no_predictions(model, k, index)], axis=1)
     return feed.map_frames("predict", tasks.prediction_frame, meta, model, layout, keep, k)
 
 
-def tally(model: Model, feed: Feed, layout: Layout) -> tuple[Tally, int, int]:
+def tally(model: Model, feed: Feed, layout: FeatureLayout) -> tuple[MetricTally, int, int]:
     """The sums behind the metrics, the number of rows, and how many of them have no label."""
     leaves = feed.map("evaluate", tasks.tally, model, layout)
     sums, read, unlabelled = run.compute(tree(leaves, "evaluate_merge", tasks.add_tallies))[0]

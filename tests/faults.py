@@ -44,7 +44,7 @@ def leftovers():
         # Another thread may close a file meanwhile.
         with suppress(FileNotFoundError):
             names += [fd.readlink().name] if int(fd.name) > 2 else []
-    return len(worker_rank._posts), sum(name.startswith(("#", "strata-spool")) for name in names)
+    return len(worker_rank._running), sum(name.startswith(("#", "strata-spool")) for name in names)
 
 
 def die():
@@ -103,13 +103,13 @@ def _at_checkpoints(act):
     The client asks for a checkpoint only after it has kept the one before.
     """
 
-    def hooks(real, seat, line, post, orders):
-        own = real(seat, line, post, orders)
+    def hooks(real, spec, channel, state, assignment):
+        own = real(spec, channel, state, assignment)
 
         def checkpoint(piece):
             own.checkpoint(piece)
-            eventually(lambda: piece.meta["step"] not in post.pieces or line.dismissed())
-            act(seat.rank, piece.meta["step"], line)
+            eventually(lambda: piece.meta["step"] not in state.pieces or channel.cancelled())
+            act(spec.rank, piece.meta["step"], channel)
 
         return replace(own, checkpoint=checkpoint)
 
@@ -125,12 +125,12 @@ def die_at_step(victim, step, flag=None):
 
 
 def hang_at_step(step, flag):
-    """Every rank stands still until it is dismissed. `flag` appears once they do."""
+    """Every rank stands still until it is cancelled. `flag` appears once they do."""
 
-    def act(_, now, line):
+    def act(_, now, channel):
         if now >= step:
             Path(flag).touch()
-            eventually(line.dismissed)
+            eventually(channel.cancelled)
 
     _at_checkpoints(act)
 

@@ -11,14 +11,23 @@ from dask_strata.learning.model.checkpoints import Checkpoint, CheckpointFolder
 from dask_strata.learning.model.snapshot import Snapshot
 
 
-class Keeper:
-    """With a folder, a piece only says where its class weights are, and they never come here."""
+class CheckpointCollector:
+    """With a folder, a piece only says where its class weights are, and they never come here.
+
+    Attributes
+    ----------
+    latest
+        The last whole checkpoint.
+    _found
+        The checkpoint that was in the folder, until `begin` takes it up.
+    _asked, _fetching
+        The gang and the step that were last asked for, and the pieces that are on their way.
+    """
 
     def __init__(self, folder: CheckpointFolder | None) -> None:
         self._folder = folder
         self._found = None if folder is None else folder.latest()
         self.latest: Snapshot | None = None
-        #: The gang and the step that were last asked for, and the pieces that are on their way.
         self._asked: tuple[str, int] | None = None
         self._fetching: list[Call] = []
 
@@ -38,7 +47,7 @@ class Keeper:
         self._encoder, self._facts, self._found = encoder, facts, None
         return encoder
 
-    def tend(self, gang: Gang) -> None:
+    def poll(self, gang: Gang) -> None:
         """Keep a checkpoint that has arrived, and ask for a newer one. Never waits for a rank."""
         if self._asked is not None and self._asked[0] != gang.id:
             self._fetching = []
@@ -51,7 +60,7 @@ class Keeper:
         if not self._fetching and step is not None and (gang.id, step) != self._asked:
             self._asked = (gang.id, step)
             self._fetching = gang.call(
-                "train_checkpoint", worker_rank.collect, [step] * len(gang.seats)
+                "train_checkpoint", worker_rank.collect, [step] * len(gang.specs)
             )
 
     def _keep(self, gang: Gang, snapshot: Snapshot) -> None:

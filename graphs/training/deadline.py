@@ -31,7 +31,7 @@ class Clock:
         return math.inf if self.limit is None else self.started + self.limit
 
     @property
-    def last_call(self) -> float:
+    def cutoff(self) -> float:
         """When to stop waiting for work that is late, so as to overrun by under 5% or a second."""
         return self.deadline + 0.7 * max(1.0, 0.05 * (self.limit or 0))
 

@@ -24,9 +24,9 @@ from dask_strata.graphs.run import current_client, local_threads
 Message = dict[str, Any]
 LOCAL = "local"
 #: Above what the user's own graphs get, so that their backlog does not hold up a gang.
-_URGENT = 1000
+_PRIORITY = 1000
 _this_thread = threading.local()
-_local_turn = threading.Lock()
+_local_lock = threading.Lock()
 
 
 class Future(Protocol):
@@ -35,8 +35,8 @@ class Future(Protocol):
     def exception(self) -> BaseException | None: ...
 
 
-class Line(Protocol):
-    """A long task's tie to its supervisor. All but `open` may be called from any thread."""
+class Channel(Protocol):
+    """How a long task reports to its supervisor. All but `open` may be called from any thread."""
 
     #: The interface to listen on, and the folder to spool in.
     host: str
@@ -45,11 +45,13 @@ class Line(Protocol):
     in_caller: bool
 
     def open(self) -> None: ...
-    def tell(self, message: Message) -> None: ...
-    def dismissed(self) -> bool: ...
+    def send(self, message: Message) -> None: ...
+    def cancelled(self) -> bool: ...
 
 
-class Site(Protocol):
+class Executor(Protocol):
+    """Runs a fit's tasks."""
+
     #: Whether a worker can be lost while the caller lives on.
     remote: bool
 
@@ -67,24 +69,24 @@ class Site(Protocol):
 
     def cancel(self, futures: Sequence[Future]) -> None: ...
 
-    def listen(self, topic: str, listener: Callable[[Message], None]) -> Line:
-        """A line for long tasks, whose messages reach `listener` until `hang_up`."""
+    def subscribe(self, topic: str, listener: Callable[[Message], None]) -> Channel:
+        """A channel for long tasks, whose messages reach `listener` until `unsubscribe`."""
 
-    def hang_up(self, topic: str) -> None: ...
+    def unsubscribe(self, topic: str) -> None: ...
 
-    def turn(self) -> Any:
-        """A lock that all fits on this site share."""
+    def shared_lock(self) -> Any:
+        """A lock that all fits on this executor share."""
 
 
 @contextmanager
-def current_site() -> Iterator[Site]:
+def current_executor() -> Iterator[Executor]:
     if hasattr(thread_state, "key"):
         # The caller is a task. It gives up its thread, which the fit's own tasks may need.
         with worker_client() as client:
-            yield ClusterSite(client)
+            yield ClusterExecutor(client)
     else:
         client = current_client()
-        yield LocalSite() if client is None else ClusterSite(client)
+        yield LocalExecutor() if client is None else ClusterExecutor(client)
 
 
 def _needed(layers: Sequence[Layer]) -> tuple[HighLevelGraph, list[list[Any]]]:
@@ -110,15 +112,15 @@ def _needed(layers: Sequence[Layer]) -> tuple[HighLevelGraph, list[list[Any]]]:
 class Call(concurrent.futures.Future[Any]):
     """A result that a thread of this process computes or fetches."""
 
-    def __init__(self, unwanted: threading.Event | None = None, source: Any = None) -> None:
+    def __init__(self, cancel_flag: threading.Event | None = None, source: Any = None) -> None:
         super().__init__()
         #: What cancels it: a flag that local work looks at, or the Dask future.
-        self.unwanted = unwanted or threading.Event()
+        self.cancel_flag = cancel_flag or threading.Event()
         self.source = source
 
     def run(self, function: Callable[[], Any], *, daemon: bool) -> Self:
         def settle() -> None:
-            _this_thread.unwanted = self.unwanted
+            _this_thread.cancel_flag = self.cancel_flag
             try:
                 self.set_result(function())
             except BaseException as error:
@@ -128,8 +130,8 @@ class Call(concurrent.futures.Future[Any]):
         return self
 
 
-class WorkerLine:
-    """Messages go as Dask events. A task is dismissed by cancelling its future, or by losing it."""
+class WorkerChannel:
+    """Sends Dask events. The task counts as cancelled once its future is cancelled or lost."""
 
     host = ""
     folder: str | None = None
@@ -146,16 +148,18 @@ class WorkerLine:
         # Giving up the thread lets this fit's other tasks run, and another fit's ranks start.
         secede()
 
-    def tell(self, message: Message) -> None:
+    def send(self, message: Message) -> None:
         self._worker.log_event(self._topic, message)
 
-    def dismissed(self) -> bool:
+    def cancelled(self) -> bool:
         task = self._worker.state.tasks.get(self._key)
         closing = self._worker.status.name in ("closing", "closed", "failed")
         return closing or task is None or task.state not in ("executing", "long-running")
 
 
-class ClusterSite:
+class ClusterExecutor:
+    """The workers of a Dask client."""
+
     remote = True
 
     def __init__(self, client: Client) -> None:
@@ -172,7 +176,7 @@ class ClusterSite:
         with span("strata", stage.partition("_")[0]):
             future = self.client.submit(
                 function, *args, key=f"{stage}-{uuid.uuid4().hex}", workers=[worker],
-                priority=_URGENT,
+                priority=_PRIORITY,
             )  # fmt: skip
         # Fetching never ends either, if the worker dies with the result, so a thread does it.
         return Call(source=future).run(future.result, daemon=True)
@@ -184,19 +188,19 @@ class ClusterSite:
         if futures and self.client.status == "running":
             self.client.cancel([getattr(future, "source", future) for future in futures])
 
-    def listen(self, topic: str, listener: Callable[[Message], None]) -> Line:
+    def subscribe(self, topic: str, listener: Callable[[Message], None]) -> Channel:
         self.client.subscribe_topic(topic, lambda event: listener(event[1]))
-        return WorkerLine(topic)
+        return WorkerChannel(topic)
 
-    def hang_up(self, topic: str) -> None:
+    def unsubscribe(self, topic: str) -> None:
         if self.client.status == "running":
             self.client.unsubscribe_topic(topic)
 
-    def turn(self) -> Any:
+    def shared_lock(self) -> Any:
         return Lock("strata-turn")
 
 
-class ThreadLine:
+class ThreadChannel:
     host = "127.0.0.1"
     in_caller = True
 
@@ -205,16 +209,18 @@ class ThreadLine:
         self.folder: str | None = dask.config.get("temporary-directory", None)
 
     def open(self) -> None:
-        self._unwanted: threading.Event = _this_thread.unwanted
+        self._cancel_flag: threading.Event = _this_thread.cancel_flag
 
-    def tell(self, message: Message) -> None:
+    def send(self, message: Message) -> None:
         self._listener(message)
 
-    def dismissed(self) -> bool:
-        return self._unwanted.is_set()
+    def cancelled(self) -> bool:
+        return self._cancel_flag.is_set()
 
 
-class LocalSite:
+class LocalExecutor:
+    """The threads of this process, as one worker."""
+
     remote = False
 
     def workers(self) -> dict[str, int]:
@@ -222,11 +228,11 @@ class LocalSite:
 
     def start(self, *layers: Layer) -> list[list[Future]]:
         graph, keys = _needed(layers)
-        unwanted = threading.Event()
-        futures = {key: Call(unwanted) for group in keys for key in group}
+        cancel_flag = threading.Event()
+        futures = {key: Call(cancel_flag) for group in keys for key in group}
 
         def before(*_: Any) -> None:
-            if unwanted.is_set():
+            if cancel_flag.is_set():
                 raise concurrent.futures.CancelledError
 
         def after(key: Any, result: Any, *_: Any) -> None:
@@ -256,13 +262,13 @@ class LocalSite:
     def cancel(self, futures: Sequence[Future]) -> None:
         for future in futures:
             assert isinstance(future, Call)
-            future.unwanted.set()
+            future.cancel_flag.set()
 
-    def listen(self, topic: str, listener: Callable[[Message], None]) -> Line:
-        return ThreadLine(listener)
+    def subscribe(self, topic: str, listener: Callable[[Message], None]) -> Channel:
+        return ThreadChannel(listener)
 
-    def hang_up(self, topic: str) -> None:
+    def unsubscribe(self, topic: str) -> None:
         pass
 
-    def turn(self) -> Any:
-        return _local_turn
+    def shared_lock(self) -> Any:
+        return _local_lock

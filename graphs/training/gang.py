@@ -18,13 +18,13 @@ from typing import Any
 from distributed import KilledWorker
 
 from dask_strata.graphs.training import worker_rank
-from dask_strata.graphs.training.executors import Call, Future, Message, Site
-from dask_strata.graphs.training.worker_rank import RankGone, Seat
+from dask_strata.graphs.training.executors import Call, Executor, Future, Message
+from dask_strata.graphs.training.worker_rank import RankGone, RankSpec
 from dask_strata.learning.train.contracts import Outcome
 
-_ROLL_CALL_SECONDS = 0.25
-#: How long ranks may be out of touch with each other before their gang is given up, when no worker
-#: is known to have died and no rank has a reason.
+_WORKER_CHECK_SECONDS = 0.25
+#: How long after a rank has lost a peer its gang is given up, if no worker is known to have died
+#: and no rank has raised an error.
 _UNEXPLAINED_SECONDS = 5.0
 
 
@@ -37,45 +37,64 @@ class GangBroken(Exception):
 
 
 class Gang:
-    """A rank on each of `workers`, which may repeat. `dismiss` must follow `start`."""
+    """A rank on each of `workers`, which may repeat. `cancel` must follow `start`.
 
-    def __init__(self, site: Site, workers: Sequence[str], seat: Seat) -> None:
-        self.site = site
+    Attributes
+    ----------
+    id
+        Names this attempt, in its ranks' specs and its checkpoints' folders.
+    specs, ranks
+        For each rank, what names it and the result of its long task.
+    ready, ready_at
+        What each rank reported when it was ready for rows, and when the last of them did.
+    progress, checkpoint_step
+        The latest progress, and the latest step of which every rank has a checkpoint's piece.
+    trained
+        Whether training is over, so that only the model is still to come.
+    _checkpoints
+        For each step, how many ranks have a piece of its checkpoint.
+    _lost, _stopped_since
+        The workers known to be gone, and when a rank first stopped for no reason of its own.
+    _started, _inbox
+        The short tasks that may still be running, and the ranks' unread messages.
+    """
+
+    def __init__(self, executor: Executor, workers: Sequence[str], spec: RankSpec) -> None:
+        self.executor = executor
         self.workers = list(workers)
         self.id = uuid.uuid4().hex[:16]
-        self.seats = [
-            replace(seat, gang=self.id, rank=i, size=len(workers)) for i in range(len(workers))
+        self.specs = [
+            replace(spec, gang=self.id, rank=i, size=len(workers)) for i in range(len(workers))
         ]
-        #: What each rank said when it was ready for rows, and when the last of them did.
         self.ready: dict[int, dict[str, Any]] = {}
         self.ready_at = math.inf
-        #: The latest progress, and the latest step of which every rank has a checkpoint's piece.
         self.progress: dict[str, Any] | None = None
         self.checkpoint_step: int | None = None
-        #: Whether training is over, so that only the model is still to come.
         self.trained = False
         self._checkpoints: Counter[int] = Counter()
         self._lost: set[str] = set()
-        self._next_roll_call = time.monotonic() + _ROLL_CALL_SECONDS
-        self._out_of_touch_since = math.inf
+        self._next_worker_check = time.monotonic() + _WORKER_CHECK_SECONDS
+        self._stopped_since = math.inf
         self._started: list[Future] = []
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._topic = f"strata-gang-{self.id}"
         self.ranks: list[Call] = []
 
     def start(self) -> None:
-        line = self.site.listen(self._topic, self._inbox.put)
-        for seat, worker in zip(self.seats, self.workers, strict=True):
-            own = copy.copy(line)
-            self.ranks.append(self.site.call("train_rank", worker, worker_rank.serve, seat, own))
+        channel = self.executor.subscribe(self._topic, self._inbox.put)
+        for spec, worker in zip(self.specs, self.workers, strict=True):
+            own = copy.copy(channel)
+            self.ranks.append(
+                self.executor.call("train_rank", worker, worker_rank.serve, spec, own)
+            )
             self._wake_on(self.ranks[-1])
 
     def call(self, stage: str, function: Callable[..., Any], *args: Sequence[Any]) -> list[Call]:
-        """Start `function(seat, ...)` beside each rank. Each of `args` has one item a rank."""
+        """Start `function(spec, ...)` beside each rank. Each of `args` has one item a rank."""
         self._started = [future for future in self._started if not future.done()]
         calls = [
-            self.site.call(stage, worker, function, *own)
-            for worker, *own in zip(self.workers, self.seats, *args, strict=True)
+            self.executor.call(stage, worker, function, *own)
+            for worker, *own in zip(self.workers, self.specs, *args, strict=True)
         ]
         self._started += calls
         for call in calls:
@@ -91,13 +110,13 @@ class Gang:
         futures: Sequence[Future],
         until: float = math.inf,
         *,
-        vital: bool = True,
+        needs_ranks: bool = True,
         tick: Callable[[int], None] | None = None,
     ) -> bool:
         """Whether all `futures` succeed by the time `until`. The first error is raised.
 
-        Work that is not `vital` to this gang goes on though the gang breaks. `tick` is told now
-        and then how many futures are done.
+        Without `needs_ranks`, the wait goes on though the gang breaks. `tick` is told now and then
+        how many futures are done.
         """
         pending = list(futures)
         while True:
@@ -111,36 +130,38 @@ class Gang:
                 tick(len(futures) - len(pending))
             if not pending or time.monotonic() >= until:
                 return not pending
-            self.watch(min(until - time.monotonic(), 0.005 + 1e-5 * len(pending)), vital=vital)
+            self.watch(
+                min(until - time.monotonic(), 0.005 + 1e-5 * len(pending)), needs_ranks=needs_ranks
+            )
 
-    def wait_ready(self, until: float, *, vital: bool = True) -> bool:
+    def wait_ready(self, until: float, *, needs_ranks: bool = True) -> bool:
         """Whether all ranks are ready for rows by the time `until`."""
-        while len(self.ready) < len(self.seats) and time.monotonic() < until:
-            if self._lost and not vital:
+        while len(self.ready) < len(self.specs) and time.monotonic() < until:
+            if self._lost and not needs_ranks:
                 return False
-            self.watch(until - time.monotonic(), vital=vital)
-        return len(self.ready) == len(self.seats)
+            self.watch(until - time.monotonic(), needs_ranks=needs_ranks)
+        return len(self.ready) == len(self.specs)
 
-    def watch(self, seconds: float, *, vital: bool = True) -> None:
-        """Wait for news, for at most `seconds`. Raises a rank's error, or `GangBroken`."""
+    def watch(self, seconds: float, *, needs_ranks: bool = True) -> None:
+        """Wait for a message, for at most `seconds`. Raises a rank's error, or `GangBroken`."""
         with suppress(queue.Empty):
-            self._hear(self._inbox.get(timeout=min(max(seconds, 0), _ROLL_CALL_SECONDS)))
+            self._receive(self._inbox.get(timeout=min(max(seconds, 0), _WORKER_CHECK_SECONDS)))
             while True:
-                self._hear(self._inbox.get_nowait())
+                self._receive(self._inbox.get_nowait())
         now = time.monotonic()
-        if now >= self._next_roll_call:
-            self._lost |= set(self.workers) - set(self.site.workers())
-            self._next_roll_call = now + _ROLL_CALL_SECONDS
-        stranded = self._stranded()
-        if stranded:
-            self._out_of_touch_since = min(self._out_of_touch_since, now)
-        if vital and self._lost:
+        if now >= self._next_worker_check:
+            self._lost |= set(self.workers) - set(self.executor.workers())
+            self._next_worker_check = now + _WORKER_CHECK_SECONDS
+        stopped = self._stopped_ranks()
+        if stopped:
+            self._stopped_since = min(self._stopped_since, now)
+        if needs_ranks and self._lost:
             raise GangBroken(sorted(self._lost), f"Lost {', '.join(sorted(self._lost))}")
-        if vital and now - self._out_of_touch_since > _UNEXPLAINED_SECONDS:
-            raise GangBroken([], stranded[0])
+        if needs_ranks and now - self._stopped_since > _UNEXPLAINED_SECONDS:
+            raise GangBroken([], stopped[0])
 
-    def _stranded(self) -> list[str]:
-        """How ranks ended that did so for no reason of their own. Such a reason is raised."""
+    def _stopped_ranks(self) -> list[str]:
+        """Describe the ranks that were cancelled or lost a peer. A rank's own error is raised."""
         endings = []
         for number, call in enumerate(self.ranks):
             if not call.done():
@@ -152,13 +173,13 @@ class Gang:
                 endings.append(f"Worker rank {number} stopped ({error or call.result()})")
         return endings
 
-    def _hear(self, message: Message) -> None:
+    def _receive(self, message: Message) -> None:
         if "ready" in message:
             # A worker that comes back at its old address runs the rank again, without its rows.
             if message["rank"] in self.ready:
                 self._lost.add(self.workers[message["rank"]])
             self.ready[message["rank"]] = message["ready"]
-            if len(self.ready) == len(self.seats):
+            if len(self.ready) == len(self.specs):
                 self.ready_at = time.monotonic()
         elif "progress" in message:
             self.progress = message["progress"]
@@ -166,12 +187,12 @@ class Gang:
             self.trained = True
         elif "checkpoint" in message:
             self._checkpoints[message["checkpoint"]] += 1
-            if self._checkpoints[message["checkpoint"]] == len(self.seats):
+            if self._checkpoints[message["checkpoint"]] == len(self.specs):
                 self.checkpoint_step = message["checkpoint"]
 
     def threads(self) -> list[int]:
         """Each rank's share of its worker's threads."""
-        threads, ranks = self.site.workers(), Counter(self.workers)
+        threads, ranks = self.executor.workers(), Counter(self.workers)
         return [max(threads.get(worker, 1) // ranks[worker], 1) for worker in self.workers]
 
     @property
@@ -180,33 +201,33 @@ class Gang:
         return sum(isinstance(call.result(), Outcome) for call in ended) == len(self.ranks)
 
     @property
-    def venue(self) -> tuple[str, int, str]:
+    def group_address(self) -> tuple[str, int, str]:
         """Where the ranks meet. NCCL serves only if each has a GPU of its own."""
         cards = {ready["card"] for ready in self.ready.values()} - {None}
-        backend = "nccl" if len(cards) == len(self.seats) > 1 else "gloo"
+        backend = "nccl" if len(cards) == len(self.specs) > 1 else "gloo"
         return self.ready[0]["host"], self.ready[0]["port"], backend
 
     @contextmanager
-    def taking_turns(self, until: float) -> Iterator[bool]:
+    def gpu_lock(self, until: float) -> Iterator[bool]:
         """Whether the gang may train by `until`. Two NCCL groups on the same GPUs can deadlock."""
-        if self.venue[2] != "nccl":
+        if self.group_address[2] != "nccl":
             yield True
             return
-        lock, ours = self.site.turn(), False
+        lock, locked = self.executor.shared_lock(), False
         try:
-            while not (ours := lock.acquire(timeout=0.1)) and time.monotonic() < until:
+            while not (locked := lock.acquire(timeout=0.1)) and time.monotonic() < until:
                 self.watch(0)
-            yield ours
+            yield locked
         finally:
-            if ours:
+            if locked:
                 lock.release()
 
-    def dismiss(self) -> None:
+    def cancel(self) -> None:
         """Have every rank stop and drop what it holds. They do so within a few steps."""
         running = [future for future in (*self.ranks, *self._started) if not future.done()]
-        self.site.cancel(running)
+        self.executor.cancel(running)
         if self.ranks:
-            self.site.hang_up(self._topic)
+            self.executor.unsubscribe(self._topic)
         self.ranks, self._started = [], []
 
 

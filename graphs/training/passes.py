@@ -19,12 +19,12 @@ from dask_strata.graphs.io.feeds import Feed
 from dask_strata.graphs.layers import Layer, constant, literal, stack, then, tree
 from dask_strata.graphs.training import worker_rank
 from dask_strata.graphs.training.deadline import Clock, Pace, spread_order
-from dask_strata.graphs.training.executors import Future, Site
+from dask_strata.graphs.training.executors import Executor, Future
 from dask_strata.graphs.training.gang import Gang
 from dask_strata.learning.data import dealing, survey
 from dask_strata.learning.data.dealing import Dealer, Holdout
 from dask_strata.learning.data.encoding import Encoder
-from dask_strata.learning.data.features import Features, Layout
+from dask_strata.learning.data.features import FeatureLayout, Features
 from dask_strata.learning.data.survey import Census
 from dask_strata.partition import Partition
 
@@ -42,31 +42,42 @@ class Labelled:
     """A feed, and which of its columns are what."""
 
     feed: Feed
-    layout: Layout
+    layout: FeatureLayout
 
 
 class Passes(AbstractContextManager["Passes"]):
-    """What it has started or kept on the workers is dropped on leaving."""
+    """Runs the passes. What it has started or kept on the workers is dropped on leaving.
 
-    def __init__(self, site: Site, data: Labelled, clock: Clock, seed: int, report: Report) -> None:
-        self._site, self._data, self._clock, self._seed = site, data, clock, seed
+    Attributes
+    ----------
+    _pace
+        How fast the survey read.
+    _started, _kept
+        The survey's futures, and by number the partitions that it kept for the scatter.
+    _surveyed
+        The partitions that were surveyed, in the order in which to sample them.
+    """
+
+    def __init__(
+        self, executor: Executor, data: Labelled, clock: Clock, seed: int, report: Report
+    ) -> None:
+        self._executor, self._data, self._clock, self._seed = executor, data, clock, seed
         self._report = report
-        self._pace = Pace(sum(site.workers().values()) or 1)
+        self._pace = Pace(sum(executor.workers().values()) or 1)
         self._started: list[Future] = []
         self._kept: dict[int, Future] = {}
-        #: The partitions that were surveyed, in the order in which to sample them.
         self._surveyed: list[int] = []
 
     def __exit__(self, *_: object) -> None:
         self.drop_partitions()
 
     def drop_partitions(self) -> None:
-        self._site.cancel(self._started)
+        self._executor.cancel(self._started)
         self._started, self._kept = [], {}
 
     def survey(self, gang: Gang, features: Features) -> tuple[Encoder, Census]:
         feed, clock = self._data.feed, self._clock
-        keep_bytes = gang.seats[0].spool_budget * len(gang.seats) // feed.npartitions
+        keep_bytes = gang.specs[0].spool_budget * len(gang.specs) // feed.npartitions
         # The token keeps two fits of the same data from cancelling each other's tasks.
         reads = feed.map("sketch", _survey, features, self._data.layout, keep_bytes, _token())
         waiting = spread_order(feed.npartitions, self._seed)
@@ -75,7 +86,7 @@ class Passes(AbstractContextManager["Passes"]):
         while size := self._pace.wave(len(waiting), until - time.monotonic()):
             wave, waiting, began = waiting[:size], waiting[size:], time.monotonic()
             # Without the first wave there is nothing to train on. A later one can be given up.
-            patience = (until + clock.deadline) / 2 if roots else clock.last_call
+            patience = (until + clock.deadline) / 2 if roots else clock.cutoff
             if (surveyed := self._survey_wave(gang, reads, wave, patience)) is None:
                 break
             root, all_kept, warm_up = surveyed
@@ -83,7 +94,7 @@ class Passes(AbstractContextManager["Passes"]):
             seconds = time.monotonic() - began
             if len(roots) == 1 and waiting:
                 # Loading PyTorch and the kernels has slowed this wave, and will not slow the next.
-                gang.wait_ready(clock.deadline, vital=False)
+                gang.wait_ready(clock.deadline, needs_ranks=False)
                 cold = warm_up + max(gang.ready_at - began, 0)
                 until = clock.after(_ONLY_READ if all_kept else _SURVEY)
                 self._pace.record(size, seconds - cold, trusted=cold < seconds / 4)
@@ -109,8 +120,8 @@ class Passes(AbstractContextManager["Passes"]):
         )
         futures = [root, facts, *kept]
         tick = self._ticker("sketch", len(self._surveyed), reads.size, len(wave), len(futures))
-        if not gang.wait(futures, until, vital=False, tick=tick):
-            self._site.cancel(futures)
+        if not gang.wait(futures, until, needs_ranks=False, tick=tick):
+            self._executor.cancel(futures)
             return None
         self._surveyed += wave
         self._kept.update(zip(sorted(wave), kept, strict=True))
@@ -118,23 +129,27 @@ class Passes(AbstractContextManager["Passes"]):
         return root, all_kept, warm_up
 
     def _finish(self, gang: Gang, roots: Sequence[Future], features: Features) -> Any:
-        call = (survey.finish, List(*map(self._site.ref, roots)), literal(features))
+        call = (survey.finish, List(*map(self._executor.ref, roots)), literal(features))
         ((result,),) = self._start(stack("sketch_finish", _token(), [call]))
-        if not gang.wait([result], self._clock.last_call, vital=False):
+        if not gang.wait([result], self._clock.cutoff, needs_ranks=False):
             raise self._clock.too_short("the data was still being sketched")
         return result.result()
 
     def scatter(self, gang: Gang, encoder: Encoder, census: Census, holdout: Holdout) -> float:
         """Send the ranks their training rows. Returns the share of the partitions that was read."""
         order = [number for number in self._surveyed if census.rows[number]]
-        routes = dealing.routes({n: census.rows[n] for n in order}, len(gang.seats))
+        routes = dealing.routes({n: census.rows[n] for n in order}, len(gang.specs))
         dealer = Dealer(routes, _count_buckets(gang, census.encoded_bytes), holdout, self._seed)
         args = (encoder, replace(self._data.layout, weight_unit=census.top_weight), dealer, gang.id)
         if self._kept:
             shared = constant("scatter_settings", _token(), args)
             # A partition that was not surveyed gets a task that nothing asks for.
             calls = (
-                (_deal_kept, self._site.ref(self._kept[n]) if n in routes else None, shared.ref())
+                (
+                    _deal_kept,
+                    self._executor.ref(self._kept[n]) if n in routes else None,
+                    shared.ref(),
+                )
                 for n in range(self._data.feed.npartitions)
             )
             dealt = stack("scatter", _token(), calls, [shared])
@@ -152,7 +167,7 @@ class Passes(AbstractContextManager["Passes"]):
     ) -> None:
         order = spread_order(data.feed.npartitions, self._seed)
         # The partitions' lengths are unknown, and are taken to be equal and like the others.
-        routes = dealing.routes(dict.fromkeys(order, len(gang.seats)), len(gang.seats))
+        routes = dealing.routes(dict.fromkeys(order, len(gang.specs)), len(gang.specs))
         size = census.encoded_bytes * len(order) / len(self._surveyed)
         dealer = Dealer(routes, _count_buckets(gang, size), None, self._seed)
         layout = replace(data.layout, weight_unit=census.top_weight)
@@ -170,13 +185,13 @@ class Passes(AbstractContextManager["Passes"]):
             if not (wave := order[done : done + size]):
                 break
             layers = list(_deliveries(gang, dealt, dealer, wave))
-            futures = [future for layer in self._site.start(*layers) for future in layer]
-            patience = (until + self._clock.deadline) / 2 if done else self._clock.last_call
+            futures = [future for layer in self._executor.start(*layers) for future in layer]
+            patience = (until + self._clock.deadline) / 2 if done else self._clock.cutoff
             tick = self._ticker("scatter", done, len(order), len(wave), len(futures))
             try:
                 in_time = gang.wait(futures, patience, tick=tick)
             finally:
-                self._site.cancel([future for future in futures if not future.done()])
+                self._executor.cancel([future for future in futures if not future.done()])
             if not in_time:
                 break
             done += len(wave)
@@ -184,7 +199,7 @@ class Passes(AbstractContextManager["Passes"]):
         return done
 
     def _start(self, *layers: Layer) -> list[list[Future]]:
-        started = self._site.start(*layers)
+        started = self._executor.start(*layers)
         self._started += [future for layer in started for future in layer]
         return started
 
@@ -199,7 +214,7 @@ def _token() -> str:
 
 
 def _count_buckets(gang: Gang, total_bytes: float) -> int:
-    return dealing.count_buckets(total_bytes / len(gang.seats), gang.seats[0].spool_budget)
+    return dealing.count_buckets(total_bytes / len(gang.specs), gang.specs[0].spool_budget)
 
 
 def _some(
@@ -212,11 +227,11 @@ def _some(
 
 def _deliveries(gang: Gang, dealt: Layer, dealer: Dealer, wave: Sequence[int]) -> Iterator[Layer]:
     """For each rank, a layer that hands it its parcels of the partitions in `wave`."""
-    for seat, worker in zip(gang.seats, gang.workers, strict=True):
-        if own := [number for number in wave if seat.rank in dealer.routes[number]]:
-            parcels = _some(dealt, own, "scatter_parcel", getitem, seat.rank)
+    for spec, worker in zip(gang.specs, gang.workers, strict=True):
+        if own := [number for number in wave if spec.rank in dealer.routes[number]]:
+            parcels = _some(dealt, own, "scatter_parcel", getitem, spec.rank)
             calls = [
-                (worker_rank.deliver, literal(seat), parcels.ref(i)) for i in range(parcels.size)
+                (worker_rank.deliver, literal(spec), parcels.ref(i)) for i in range(parcels.size)
             ]
             with dask.annotate(workers=[worker]):
                 layer = stack("scatter_deliver", _token(), calls, [parcels])
@@ -224,12 +239,14 @@ def _deliveries(gang: Gang, dealt: Layer, dealer: Dealer, wave: Sequence[int]) -
 
 
 def _survey(
-    partition: Partition, features: Features, layout: Layout, keep_bytes: int, _: str
-) -> tuple[survey.Survey, survey.Kept | None]:
+    partition: Partition, features: Features, layout: FeatureLayout, keep_bytes: int, _: str
+) -> tuple[survey.DataSurvey, survey.Kept | None]:
     return survey.survey(partition, features, layout, keep_bytes)
 
 
-def _deal(partition: Partition, encoder: Encoder, layout: Layout, dealer: Dealer, _: str) -> Any:
+def _deal(
+    partition: Partition, encoder: Encoder, layout: FeatureLayout, dealer: Dealer, _: str
+) -> Any:
     return dealer.deal(encoder.encode(partition, layout), partition.number)
 
 

@@ -13,12 +13,12 @@ from distributed.system import MEMORY_LIMIT
 from dask_strata.errors import InvalidValueError, StrataError, TimeLimitError, TooLargeError
 from dask_strata.graphs import events
 from dask_strata.graphs.training import worker_rank
-from dask_strata.graphs.training.checkpoints import Keeper
+from dask_strata.graphs.training.checkpoints import CheckpointCollector
 from dask_strata.graphs.training.deadline import Clock
-from dask_strata.graphs.training.executors import Site, current_site
+from dask_strata.graphs.training.executors import Executor, current_executor
 from dask_strata.graphs.training.gang import Gang, GangBroken
 from dask_strata.graphs.training.passes import Labelled, Passes
-from dask_strata.graphs.training.worker_rank import Orders, Seat
+from dask_strata.graphs.training.worker_rank import Assignment, RankSpec
 from dask_strata.learning.data.encoding import Encoder
 from dask_strata.learning.data.features import Features
 from dask_strata.learning.data.survey import Census
@@ -28,7 +28,7 @@ from dask_strata.learning.model.fitted import Model
 from dask_strata.learning.model.snapshot import TRAINING, Snapshot
 from dask_strata.learning.nn.shards import shard_range
 from dask_strata.learning.train import recipe
-from dask_strata.learning.train.contracts import Plan
+from dask_strata.learning.train.contracts import TrainingPlan
 
 #: Gangs that may break in a row with no new checkpoint, and the longest wait for any worker.
 _MOST_FAILURES = 3
@@ -48,18 +48,20 @@ class WorkersLostError(StrataError, RuntimeError):
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class FitRequest:
+    """The checked arguments of a fit."""
+
     features: Features
     data: Labelled
     #: Data, the share of the rows to hold out, or None to choose it.
     validation: Labelled | float | None
-    plan: Plan
+    plan: TrainingPlan
     #: Whether the plan's seed was given, and not drawn.
     seeded: bool
     n_shards: int | None
     folder: CheckpointFolder | None
-    #: What all ranks' seats have in common.
-    seat: Seat
+    #: What all ranks' specs have in common.
+    spec: RankSpec
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,39 +73,55 @@ class Fitted:
     history: dict[str, Any]
 
 
-def fit(job: Job, clock: Clock) -> Fitted:
-    with current_site() as site:
-        return _Fit(job, clock, site).run()
+def fit(request: FitRequest, clock: Clock) -> Fitted:
+    with current_executor() as executor:
+        return _Supervisor(request, clock, executor).run()
 
 
-class _Fit:
-    def __init__(self, job: Job, clock: Clock, site: Site) -> None:
-        self._job, self._clock, self._site = job, clock, site
+class _Supervisor:
+    """Runs one fit from the calling process.
+
+    Attributes
+    ----------
+    _request, _clock, _executor
+        What to fit, by when, and where.
+    _gang
+        The worker ranks of the present attempt.
+    _checkpoints
+        Has the last whole checkpoint, from which the next attempt starts.
+    _history
+        What becomes the model's `history_`.
+    _id, _reported
+        Names the fit in its events; and the last event of a pass, with its time.
+    """
+
+    def __init__(self, request: FitRequest, clock: Clock, executor: Executor) -> None:
+        self._request, self._clock, self._executor = request, clock, executor
         self._id = uuid.uuid4().hex[:8]
         self._reported: tuple[tuple[str, int], float] = (("", 0), 0.0)
-        self._keeper = Keeper(job.folder)
+        self._checkpoints = CheckpointCollector(request.folder)
         self._history: dict[str, Any] = {"restarts": []}
 
     def run(self) -> Fitted:
-        job, clock = self._job, self._clock
-        self._gang = Gang(self._site, self._choose_workers(()), job.seat)
+        request, clock = self._request, self._clock
+        self._gang = Gang(self._executor, self._choose_workers(()), request.spec)
         try:
             self._gang.start()
             clock.book("start")
-            seed = job.plan.random_state
-            with Passes(self._site, job.data, clock, seed, self._report_pass) as passes:
-                encoder, census = passes.survey(self._gang, job.features)
-                encoder = self._keeper.begin(encoder, self._facts(census))
+            seed = request.plan.random_state
+            with Passes(self._executor, request.data, clock, seed, self._report_pass) as passes:
+                encoder, census = passes.survey(self._gang, request.features)
+                encoder = self._checkpoints.begin(encoder, self._facts(census))
                 self._check_room(encoder)
                 clock.book("sketch")
-                self._history["resumed_from"] = self._keeper.step
+                self._history["resumed_from"] = self._checkpoints.step
                 self._history["rows"] = {
                     "read": census.read, "unlabelled": census.unlabelled, "training": 0,
                     "validation": 0,
                 }  # fmt: skip
                 fitted = self._attempts(passes, encoder, census)
         finally:
-            self._gang.dismiss()
+            self._gang.cancel()
         self._publish("done", stop_reason=fitted.stop_reason)
         return fitted
 
@@ -113,35 +131,35 @@ class _Fit:
                 self._scatter(passes, encoder, census)
                 return self._train(encoder)
             except GangBroken as broken:
-                self._gang.dismiss()
+                self._gang.cancel()
                 self._note_restart(broken)
                 with suppress(TimeLimitError):
                     workers = self._choose_workers(broken.lost)
-                    self._gang = Gang(self._site, workers, self._job.seat)
+                    self._gang = Gang(self._executor, workers, self._request.spec)
                     self._gang.start()
                     self._clock.book("recover")
                     continue
-                if self._keeper.latest is None:
+                if self._checkpoints.latest is None:
                     raise self._clock.too_short(f"no worker was left ({broken})") from None
             except TimeLimitError:
-                if self._keeper.latest is None:
+                if self._checkpoints.latest is None:
                     raise
-            return self._from_checkpoint(encoder, self._keeper.latest)
+            return self._from_checkpoint(encoder, self._checkpoints.latest)
 
     def _choose_workers(self, lost: Sequence[str]) -> list[str]:
         """A worker for each rank. After a loss, there are no more ranks than workers."""
         give_up = time.monotonic() + _WORKER_SECONDS
-        while not (workers := sorted(self._site.workers())):
-            if time.monotonic() > self._clock.last_call:
+        while not (workers := sorted(self._executor.workers())):
+            if time.monotonic() > self._clock.cutoff:
                 raise self._clock.too_short("the cluster had no workers")
             if time.monotonic() > give_up:
                 raise WorkersLostError(f"The cluster has had no workers for {_WORKER_SECONDS:g} s.")
             time.sleep(0.05)
-        wanted = self._job.n_shards or len(workers)
+        wanted = self._request.n_shards or len(workers)
         return list(islice(cycle(workers), min(wanted, len(workers)) if lost else wanted))
 
     def _note_restart(self, broken: GangBroken) -> None:
-        restarts, step = self._history["restarts"], self._keeper.step or 0
+        restarts, step = self._history["restarts"], self._checkpoints.step or 0
         self._clock.book("train" if self._gang.progress else "scatter")
         if sum(restart["step"] == step for restart in restarts) >= _MOST_FAILURES:
             raise WorkersLostError(
@@ -154,14 +172,14 @@ class _Fit:
 
     def _facts(self, census: Census) -> dict[str, Any]:
         """What tells this fit from another. A sample of the rows says nothing about them all."""
-        seed = self._job.plan.random_state if self._job.seeded else None
-        facts = {"features": self._job.features.digest(), "random_state": seed}
-        whole = len(census.rows) == self._job.data.feed.npartitions
+        seed = self._request.plan.random_state if self._request.seeded else None
+        facts = {"features": self._request.features.digest(), "random_state": seed}
+        whole = len(census.rows) == self._request.data.feed.npartitions
         return {**facts, "rows": census.digest, "weights": census.top_weight} if whole else facts
 
     def _check_room(self, encoder: Encoder) -> None:
         size = recipe.model_bytes(encoder.shape)
-        if self._site.remote and self._job.folder is None and size > CLIENT_MODEL_BYTES:
+        if self._executor.remote and self._request.folder is None and size > CLIENT_MODEL_BYTES:
             raise TooLargeError(
                 f"A model of {len(encoder.classes):,} classes takes {size / 2**30:.1f} GiB, and "
                 "its checkpoints several times that, which is too much for the client. Set "
@@ -169,8 +187,8 @@ class _Fit:
             )
 
     def _scatter(self, passes: Passes, encoder: Encoder, census: Census) -> None:
-        gang, clock, validation = self._gang, self._clock, self._job.validation
-        if not gang.wait_ready(clock.last_call):
+        gang, clock, validation = self._gang, self._clock, self._request.validation
+        if not gang.wait_ready(clock.cutoff):
             raise clock.too_short("the worker ranks were still starting")
         clock.book("recover" if self._history["restarts"] else "start")
         rate = 0.0 if isinstance(validation, Labelled) else validation
@@ -185,28 +203,28 @@ class _Fit:
     def _train(self, encoder: Encoder) -> Fitted:
         gang, clock = self._gang, self._clock
         seals = gang.call("scatter_seal", worker_rank.seal)
-        if not gang.wait(seals, clock.last_call):
+        if not gang.wait(seals, clock.cutoff):
             raise clock.too_short("the worker ranks were still sorting their rows")
         now = time.monotonic()
         rows, held_out, their_now = zip(*(seal.result() for seal in seals), strict=True)
         if not sum(rows):
             raise InvalidValueError("No row that was read has a label and a weight above zero.")
-        n_classes, size = len(encoder.classes), len(gang.seats)
+        n_classes, size = len(encoder.classes), len(gang.specs)
         self._history["rows"] |= {"training": sum(rows), "validation": sum(held_out)}
         self._history["shards"] = [
             {"rank": i, "worker": worker, "classes": [*shard_range(n_classes, size, i)], "rows": n}
             for i, (worker, n) in enumerate(zip(gang.workers, rows, strict=True))
         ]
-        with gang.taking_turns(clock.deadline) as our_turn:
-            if not our_turn:
+        with gang.gpu_lock(clock.deadline) as locked:
+            if not locked:
                 raise clock.too_short("another fit was still using the GPUs")
             clock.book("scatter")
             useful = 1 + (sum(rows) // _ROWS_A_THREAD + n_classes // _CLASSES_A_THREAD) // size
-            orders = [
-                self._orders(encoder, i, their_now[i] - now, min(threads, useful))
+            assignments = [
+                self._assignment(encoder, i, their_now[i] - now, min(threads, useful))
                 for i, threads in enumerate(gang.threads())
             ]
-            gang.call("train_orders", worker_rank.instruct, orders)
+            gang.call("train_assign", worker_rank.assign, assignments)
             self._supervise()
         outcomes = [call.result() for call in gang.ranks]
         clock.book("train")
@@ -215,23 +233,25 @@ class _Fit:
         model = Model(encoder, Snapshot.join([outcome.model for outcome in outcomes]))
         return Fitted(model, last.stop_reason, self._history)
 
-    def _orders(self, encoder: Encoder, number: int, clock_offset: float, threads: int) -> Orders:
-        gang, folder, plan = self._gang, self._job.folder, self._job.plan
+    def _assignment(
+        self, encoder: Encoder, number: int, clock_offset: float, threads: int
+    ) -> Assignment:
+        gang, folder, plan = self._gang, self._request.folder, self._request.plan
         moving = recipe.model_bytes(encoder.shape) / _BYTES_A_SECOND
-        handed_over = self._site.remote or folder is not None
+        handed_over = self._executor.remote or folder is not None
         if self._clock.limit is not None:
             reserve = 0.05 + (moving if handed_over else 0)
             plan = replace(plan, deadline=self._clock.deadline - reserve + clock_offset)
         if folder is None and plan.checkpoint_seconds:
             # A rank cannot tell how long the client takes over fetching its checkpoints.
             plan = replace(plan, checkpoint_seconds=max(plan.checkpoint_seconds, 30 * moving))
-        resume = self._keeper.latest
-        classes = shard_range(len(encoder.classes), len(gang.seats), number)
-        return Orders(
+        resume = self._checkpoints.latest
+        classes = shard_range(len(encoder.classes), len(gang.specs), number)
+        return Assignment(
             encoder.shape,
             plan,
             None if resume is None else stored.overlapping(resume, *classes),
-            gang.venue,
+            gang.group_address,
             threads,
             checkpointing=handed_over,
             checkpoint_prefix=None if folder is None else folder.prefix(gang.id),
@@ -245,16 +265,16 @@ class _Fit:
             # Read first, so that what the ranks said before they ended is still heard.
             finished = gang.finished
             gang.watch(0 if finished else 0.1)
-            self._keeper.tend(gang)
+            self._checkpoints.poll(gang)
             if gang.progress is not shown and gang.progress is not None:
-                overdue = time.monotonic() > clock.deadline and not self._keeper.step
+                overdue = time.monotonic() > clock.deadline and not self._checkpoints.step
                 if overdue and shown is None and gang.progress["step"] == 1:
                     raise clock.too_short("the first step had only just ended", measured=True)
                 shown = gang.progress
                 self._report_training(shown)
             # With a checkpoint to fall back on, or no step taken, late ranks are not waited for.
-            late = time.monotonic() > clock.last_call and not (gang.trained or finished)
-            if late and (self._keeper.step or shown is None):
+            late = time.monotonic() > clock.cutoff and not (gang.trained or finished)
+            if late and (self._checkpoints.step or shown is None):
                 raise clock.too_short("the first step had not ended")
 
     def _from_checkpoint(self, encoder: Encoder, checkpoint: Snapshot) -> Fitted:

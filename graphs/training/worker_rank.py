@@ -1,7 +1,7 @@
 """The long task of one worker rank, and the short tasks that call on it.
 
 A rank loads PyTorch while the data is sketched, takes in parcels of rows, and trains when it gets
-its orders. All that it holds goes when its task ends, and the task ends once it is dismissed.
+its assignment. All that it holds goes when its task ends, and cancelling the task ends it.
 """
 
 import gc
@@ -17,18 +17,18 @@ from dask_strata.allocator import reusing_memory
 from dask_strata.device import Device, release_gpu_memory
 from dask_strata.extras import require
 from dask_strata.graphs import run
-from dask_strata.graphs.training.executors import Line
+from dask_strata.graphs.training.executors import Channel
 from dask_strata.learning.data.rows import Shape
 from dask_strata.learning.data.spool import Parcel, Spool
 from dask_strata.learning.model.snapshot import Snapshot
 from dask_strata.learning.model.stored import write_ranges
-from dask_strata.learning.train.contracts import Hooks, Outcome, Plan, Progress
+from dask_strata.learning.train.contracts import Hooks, Outcome, Progress, TrainingPlan
 
 _TALKING_TO_PEERS = (
     "dask_strata.learning.runtime.group",
     "dask_strata.learning.runtime.rendezvous",
 )
-_DISMISSED = "dismissed"
+_CANCELLED = "cancelled"
 
 
 class RankGone(RuntimeError):
@@ -36,8 +36,8 @@ class RankGone(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Seat:
-    """A rank's place in its gang. No two attempts share a gang's id, so stale work finds nobody."""
+class RankSpec:
+    """Names a rank. Each attempt has its own gang id, so a stale task finds no rank to call on."""
 
     gang: str
     rank: int
@@ -48,12 +48,14 @@ class Seat:
 
 
 @dataclass(frozen=True, eq=False)
-class Orders:
+class Assignment:
+    """What a rank is to train, once it has its rows."""
+
     shape: Shape
-    plan: Plan
+    plan: TrainingPlan
     resume: Snapshot | None
     #: The host and port of the first rank's store, and the backend.
-    venue: tuple[str, int, Any]
+    address: tuple[str, int, Any]
     threads: int
     checkpointing: bool
     #: Where class weights are written, or None to hand them to the client. A checkpoint's folder
@@ -63,43 +65,46 @@ class Orders:
 
 
 @dataclass(frozen=True, eq=False)
-class _Post:
+class _RankState:
+    """What a running rank shares with the short tasks that call on it."""
+
     training: Spool
     validation: Spool
-    orders: queue.SimpleQueue[Orders] = field(default_factory=queue.SimpleQueue)
+    assignments: queue.SimpleQueue[Assignment] = field(default_factory=queue.SimpleQueue)
     #: Pieces of checkpoints that the client has yet to collect, by step.
     pieces: dict[int, Snapshot] = field(default_factory=dict)
 
 
-_posts: dict[Seat, _Post] = {}
+_running: dict[RankSpec, _RankState] = {}
 
 
-def serve(seat: Seat, line: Line) -> Outcome | str:
+def serve(spec: RankSpec, channel: Channel) -> Outcome | str:
     """Be one rank of a gang. If it stops for a reason that is not its own, that is returned."""
-    line.open()
+    channel.open()
     torch = require("torch")
     from dask_strata.learning.runtime import host, rendezvous, replay
 
     # Memory is reused from here on, since the tasks that encode rows gain as much as training does.
-    with reusing_memory(), _manned(seat, line) as post:
-        device = run.task_device(seat.device_setting, data_on_gpu=seat.data_on_gpu)
+    with reusing_memory(), _registered(spec, channel) as state:
+        device = run.task_device(spec.device_setting, data_on_gpu=spec.data_on_gpu)
         host.check_usable(device)
         card = str(torch.cuda.get_device_properties("cuda").uuid) if device == "cuda" else None
-        store = rendezvous.open_store(line.host) if seat.rank == 0 and seat.size > 1 else None
+        store = rendezvous.open_store(channel.host) if spec.rank == 0 and spec.size > 1 else None
         # Read before any rank in this process can have changed it.
         threads = torch.get_num_threads()
         port = 0 if store is None else store.port
-        line.tell({"rank": seat.rank, "ready": {"host": line.host, "port": port, "card": card}})
+        ready = {"host": channel.host, "port": port, "card": card}
+        channel.send({"rank": spec.rank, "ready": ready})
         try:
-            if (orders := _await_orders(post, line)) is None:
-                return _DISMISSED
+            if (assignment := _await_assignment(state, channel)) is None:
+                return _CANCELLED
             torch.set_num_threads(
-                min(orders.threads, threads) if line.in_caller else orders.threads
+                min(assignment.threads, threads) if channel.in_caller else assignment.threads
             )
-            return _train(seat, line, post, orders, device) or _DISMISSED
+            return _train(spec, channel, state, assignment, device) or _CANCELLED
         except Exception as error:
             from_peers = _is_from_peers(error)
-            _let_go(error)
+            _clear_frames(error)
             if from_peers:
                 return f"{type(error).__name__}: {error}"
             raise
@@ -111,26 +116,28 @@ def serve(seat: Seat, line: Line) -> Outcome | str:
 
 
 @contextmanager
-def _manned(seat: Seat, line: Line) -> Iterator[_Post]:
+def _registered(spec: RankSpec, channel: Channel) -> Iterator[_RankState]:
     with (
-        closing(Spool(seat.spool_budget * 7 // 8, line.folder)) as training,
-        closing(Spool(seat.spool_budget // 8, line.folder)) as validation,
+        closing(Spool(spec.spool_budget * 7 // 8, channel.folder)) as training,
+        closing(Spool(spec.spool_budget // 8, channel.folder)) as validation,
     ):
-        _posts[seat] = _Post(training, validation)
+        _running[spec] = _RankState(training, validation)
         try:
-            yield _posts[seat]
+            yield _running[spec]
         finally:
-            del _posts[seat]
+            del _running[spec]
 
 
-def _await_orders(post: _Post, line: Line) -> Orders | None:
-    while not line.dismissed():
+def _await_assignment(state: _RankState, channel: Channel) -> Assignment | None:
+    while not channel.cancelled():
         with suppress(queue.Empty):
-            return post.orders.get(timeout=0.1)
+            return state.assignments.get(timeout=0.1)
     return None
 
 
-def _train(seat: Seat, line: Line, post: _Post, orders: Orders, device: Device) -> Outcome | None:
+def _train(
+    spec: RankSpec, channel: Channel, state: _RankState, assignment: Assignment, device: Device
+) -> Outcome | None:
     from dask_strata.learning.runtime import rendezvous
     from dask_strata.learning.train import loop
 
@@ -138,40 +145,40 @@ def _train(seat: Seat, line: Line, post: _Post, orders: Orders, device: Device) 
         if device == "cuda":
             release_gpu_memory()
         group = None
-        if seat.size > 1:
-            venue = rendezvous.Venue(*orders.venue)
-            group = rendezvous.join(venue, seat.rank, seat.size, line.host, line.dismissed)
+        if spec.size > 1:
+            address = rendezvous.GroupAddress(*assignment.address)
+            group = rendezvous.join(address, spec.rank, spec.size, channel.host, channel.cancelled)
             if group is None:
                 return None
-            if venue.backend == "nccl":
-                group = stack.enter_context(rendezvous.aborting(group, line.dismissed))
+            if address.backend == "nccl":
+                group = stack.enter_context(rendezvous.aborting(group, channel.cancelled))
         outcome = loop.train(
-            orders.shape, post.training, post.validation, orders.plan, device=device, group=group,
-            hooks=_hooks(seat, line, post, orders), resume=orders.resume,
+            assignment.shape, state.training, state.validation, assignment.plan, device=device,
+            group=group, hooks=_hooks(spec, channel, state, assignment), resume=assignment.resume,
         )  # fmt: skip
-    if line.dismissed() or outcome.stop_reason == "interrupted":
+    if channel.cancelled() or outcome.stop_reason == "interrupted":
         return None
-    line.tell({"rank": seat.rank, "trained": True})
-    return replace(outcome, model=write_ranges(orders.model_folder, outcome.model))
+    channel.send({"rank": spec.rank, "trained": True})
+    return replace(outcome, model=write_ranges(assignment.model_folder, outcome.model))
 
 
-def _hooks(seat: Seat, line: Line, post: _Post, orders: Orders) -> Hooks:
+def _hooks(spec: RankSpec, channel: Channel, state: _RankState, assignment: Assignment) -> Hooks:
     def report(progress: Progress) -> None:
-        line.tell({"rank": seat.rank, "progress": asdict(progress)})
+        channel.send({"rank": spec.rank, "progress": asdict(progress)})
 
     def checkpoint(piece: Snapshot) -> None:
         step = piece.meta["step"]
-        prefix = orders.checkpoint_prefix
+        prefix = assignment.checkpoint_prefix
         # The last one stays, since the client may be collecting it from the other ranks.
-        for stale in sorted(post.pieces)[:-1]:
-            post.pieces.pop(stale, None)
-        post.pieces[step] = write_ranges(prefix and f"{prefix}{step}", piece)
-        line.tell({"rank": seat.rank, "checkpoint": step})
+        for stale in sorted(state.pieces)[:-1]:
+            state.pieces.pop(stale, None)
+        state.pieces[step] = write_ranges(prefix and f"{prefix}{step}", piece)
+        channel.send({"rank": spec.rank, "checkpoint": step})
 
     return Hooks(
-        report if seat.rank == 0 else None,
-        checkpoint if orders.checkpointing else None,
-        line.dismissed,
+        report if spec.rank == 0 else None,
+        checkpoint if assignment.checkpointing else None,
+        channel.cancelled,
     )
 
 
@@ -180,7 +187,7 @@ def _is_from_peers(error: Exception) -> bool:
     return isinstance(error, RuntimeError) and innermost.f_globals["__name__"] in _TALKING_TO_PEERS
 
 
-def _let_go(error: BaseException | None) -> None:
+def _clear_frames(error: BaseException | None) -> None:
     """Drop what the frames of a failure hold. Until its group is gone, gloo keeps peers waiting."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)
@@ -188,26 +195,26 @@ def _let_go(error: BaseException | None) -> None:
     gc.collect()
 
 
-def deliver(seat: Seat, parcels: tuple[Parcel, Parcel]) -> None:
-    if post := _posts.get(seat):
-        post.training.add(parcels[0])
-        post.validation.add(parcels[1])
+def deliver(spec: RankSpec, parcels: tuple[Parcel, Parcel]) -> None:
+    if state := _running.get(spec):
+        state.training.add(parcels[0])
+        state.validation.add(parcels[1])
 
 
-def seal(seat: Seat) -> tuple[int, int, float]:
+def seal(spec: RankSpec) -> tuple[int, int, float]:
     """End the deliveries. Returns the rows for training and for validation, and the time here."""
-    post = _posts.get(seat)
-    if post is None:
-        raise RankGone(f"Worker rank {seat.rank} is no longer running.")
-    return post.training.seal(), post.validation.seal(), time.monotonic()
+    state = _running.get(spec)
+    if state is None:
+        raise RankGone(f"Worker rank {spec.rank} is no longer running.")
+    return state.training.seal(), state.validation.seal(), time.monotonic()
 
 
-def instruct(seat: Seat, orders: Orders) -> None:
-    if post := _posts.get(seat):
-        post.orders.put(orders)
+def assign(spec: RankSpec, assignment: Assignment) -> None:
+    if state := _running.get(spec):
+        state.assignments.put(assignment)
 
 
-def collect(seat: Seat, step: int) -> Snapshot | None:
+def collect(spec: RankSpec, step: int) -> Snapshot | None:
     """The rank's piece of a checkpoint, or None if it has moved on."""
-    post = _posts.get(seat)
-    return None if post is None else post.pieces.pop(step, None)
+    state = _running.get(spec)
+    return None if state is None else state.pieces.pop(step, None)

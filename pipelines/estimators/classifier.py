@@ -18,10 +18,10 @@ from dask_strata.graphs import prediction, run
 from dask_strata.graphs.training import supervisor
 from dask_strata.graphs.training.deadline import Clock
 from dask_strata.graphs.training.passes import Labelled
-from dask_strata.graphs.training.worker_rank import Seat
+from dask_strata.graphs.training.worker_rank import RankSpec
 from dask_strata.learning.model.checkpoints import CheckpointFolder, model_path
 from dask_strata.learning.model.fitted import Model
-from dask_strata.learning.train.contracts import Plan
+from dask_strata.learning.train.contracts import TrainingPlan
 from dask_strata.pipelines.dataset import is_lazy
 from dask_strata.pipelines.estimators import labelled
 from dask_strata.pipelines.estimators.fitted import check_fitted
@@ -100,20 +100,20 @@ class ShardedClassifier(HtmlView, ClassifierMixin, BaseEstimator):  # type: igno
             label's column, or a tuple `(data, y)`. None chooses a share, and 0 holds nothing out.
         """
         clock = Clock(self._checked_time_limit())
-        job = self._job(clock, data, y, sample_weight, validation)
-        if isinstance(name := getattr(y, "name", None), str) and name in job.features.names:
+        request = self._request(clock, data, y, sample_weight, validation)
+        if isinstance(name := getattr(y, "name", None), str) and name in request.features.names:
             warnings.warn(
                 f"y is named {name!r}, and so is a feature. If that column is the label, pass "
                 f"y={name!r}, or the model learns from the answer.",
                 stacklevel=2,
             )
         with in_notebook():
-            fitted = supervisor.fit(job, clock)
+            fitted = supervisor.fit(request, clock)
         model, history = fitted.model, fitted.history
-        if job.folder is not None:
+        if request.folder is not None:
             history["seconds"] = clock.summary()
             meta = self._meta(fitted.stop_reason, history)
-            model = job.folder.finish(model, meta)
+            model = request.folder.finish(model, meta)
         history["seconds"] = clock.summary()
         self._adopt(model, fitted.stop_reason, history)
         _warn_of_unlabelled(history["rows"]["unlabelled"], history["rows"]["read"])
@@ -206,13 +206,13 @@ class ShardedClassifier(HtmlView, ClassifierMixin, BaseEstimator):  # type: igno
             return None
         return _above_zero("time_limit", self.time_limit, 1e9)
 
-    def _job(
+    def _request(
         self, clock: Clock, data: Any, y: Any, sample_weight: Any, validation: Any
-    ) -> supervisor.Job:
+    ) -> supervisor.FitRequest:
         """Everything is checked here, before the cluster is given any work."""
         rate, seed = self.class_sample_rate, self.random_state
         spacing = min(5.0, (clock.limit or math.inf) / 10)
-        plan = Plan(
+        plan = TrainingPlan(
             max_epochs=_optional_count("max_epochs", self.max_epochs, 10**9),
             class_sample_rate=rate if rate == "auto" else _above_zero("class_sample_rate", rate, 1),
             random_state=int(np.random.default_rng().integers(2**32))
@@ -226,9 +226,9 @@ class ShardedClassifier(HtmlView, ClassifierMixin, BaseEstimator):  # type: igno
         features, rows = labelled.training_data(data, y, sample_weight)
         held_out = labelled.validation_data(validation, features, y, sample_weight)
         folder = None if self.checkpoint_dir is None else CheckpointFolder(self.checkpoint_dir)
-        seat = Seat("", 0, 0, device, labelled.is_on_gpu(rows.feed), budget)
-        return supervisor.Job(
-            features, rows, held_out, plan, seed is not None, n_shards, folder, seat
+        spec = RankSpec("", 0, 0, device, labelled.is_on_gpu(rows.feed), budget)
+        return supervisor.FitRequest(
+            features, rows, held_out, plan, seed is not None, n_shards, folder, spec
         )
 
     def _meta(self, stop_reason: str, history: dict[str, Any]) -> dict[str, Any]:

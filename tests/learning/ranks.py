@@ -11,10 +11,10 @@ from dask_strata.learning.data.rows import TOP_RANK, Entries, HeldBuckets, Rows,
 from dask_strata.learning.model.snapshot import Snapshot
 from dask_strata.learning.nn.network import Network
 from dask_strata.learning.runtime.group import Group, yielding_threads
-from dask_strata.learning.train.contracts import Hooks, Plan
+from dask_strata.learning.train.contracts import Hooks, TrainingPlan
 from dask_strata.learning.train.loop import train
 from dask_strata.learning.train.recipe import choose_recipe
-from dask_strata.learning.train.state import State
+from dask_strata.learning.train.state import TrainingState
 from dask_strata.learning.train.step import Step
 
 CPU = torch.device("cpu")
@@ -50,7 +50,7 @@ def stripes(n_rows, n_classes, seed=0):
     )
 
 
-def mixed(n_rows, n_classes, levels=(4, 9000), seed=0):
+def mixed(n_rows, n_classes, n_codes=(4, 9000), seed=0):
     """Weighted rows with every kind of column, and random labels."""
     rng = np.random.default_rng(seed)
     ranks = rng.choice([0, 7, 30_000, 41_234, TOP_RANK, TOP_RANK + 1], (n_rows, 2))
@@ -60,9 +60,9 @@ def mixed(n_rows, n_classes, levels=(4, 9000), seed=0):
         stored.nonzero()[1].astype(np.int32),
         rng.normal(size=stored.sum()).astype(np.float32),
     )
-    return Shape(n_classes, (1025, 3), levels, 30), Rows(
+    return Shape(n_classes, (1025, 3), n_codes, 30), Rows(
         ranks.astype(np.uint16),
-        rng.integers(4, size=(n_rows, len(levels)), dtype=np.int32),
+        rng.integers(4, size=(n_rows, len(n_codes)), dtype=np.int32),
         entries,
         rng.integers(n_classes, size=n_rows, dtype=np.int32),
         rng.random(n_rows, dtype=np.float32),
@@ -71,10 +71,10 @@ def mixed(n_rows, n_classes, levels=(4, 9000), seed=0):
 
 def build(shape, backend=None, rate=1.0, device=CPU):
     group = Group(backend, device)
-    plan = Plan(class_sample_rate=rate)
+    plan = TrainingPlan(class_sample_rate=rate)
     recipe = choose_recipe(shape, plan, n_rows=1000, n_ranks=1, core_seconds=9, gpu=False)
     network = Network(shape, recipe.architecture, device)
-    state = State(network, recipe, group, seed=0)
+    state = TrainingState(network, recipe, group, seed=0)
     return network, state, Step(network, recipe, state, group, 0)
 
 

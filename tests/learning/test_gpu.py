@@ -5,12 +5,12 @@ import pytest
 import torch
 from learning.ranks import CPU, build, fit, mixed, stripes
 
-from dask_strata.learning.data.batches import Layout, as_batch, epoch_batches
+from dask_strata.learning.data.batches import EpochLayout, as_batch, epoch_batches
 from dask_strata.learning.data.rows import HeldBuckets, Rows
 from dask_strata.learning.model.scoring import Scorer
 from dask_strata.learning.runtime.replay import Replay
 from dask_strata.learning.train.budget import WARM_UP_STEPS
-from dask_strata.learning.train.contracts import Plan
+from dask_strata.learning.train.contracts import TrainingPlan
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda")
@@ -36,7 +36,9 @@ def test_the_host_never_waits_between_reports(rate):
     shape, rows = replace(shape, n_sparse=0), replace(rows, entries=None)
     _, state, step = build(shape, rate=rate, device=GPU)
     replay = Replay(step, GPU)
-    batches = epoch_batches(HeldBuckets([rows]), Rows.none(shape), Layout.of([2000], 16), [0], GPU)
+    batches = epoch_batches(
+        HeldBuckets([rows]), Rows.none(shape), EpochLayout.of([2000], 16), [0], GPU
+    )
     for _ in range(WARM_UP_STEPS):
         replay(next(batches))
     torch.cuda.set_sync_debug_mode("error")
@@ -53,7 +55,7 @@ def test_the_host_never_waits_between_reports(rate):
 @pytest.mark.parametrize(("device", "size"), [(CPU, 1), (GPU, 1), (GPU, 2)])
 def test_a_model_predicts_alike_on_either_device(device, size):
     shape, rows = stripes(2000, 7)
-    model, _ = fit(shape, rows, Plan(max_epochs=8), size, rows, device=device)
+    model, _ = fit(shape, rows, TrainingPlan(max_epochs=8), size, rows, device=device)
     on_cpu, on_gpu = (Scorer(model, each) for each in (CPU, GPU))
     np.testing.assert_allclose(on_gpu.probabilities(rows), on_cpu.probabilities(rows), atol=1e-3)
     assert on_gpu.tally(rows).metrics()["accuracy"] > 0.8
@@ -61,12 +63,14 @@ def test_a_model_predicts_alike_on_either_device(device, size):
 
 def test_sparse_rows_train():
     shape, rows = mixed(100, 3)
-    model, _ = fit(shape, rows, Plan(max_epochs=50), device=GPU)
+    model, _ = fit(shape, rows, TrainingPlan(max_epochs=50), device=GPU)
     assert Scorer(model).tally(rows).metrics()["accuracy"] > 0.8
 
 
 def test_the_gpu_is_usable_after_running_out_of_memory():
     shape, rows = stripes(100, 3)
     with pytest.raises(MemoryError, match="n_shards"):
-        fit(replace(shape, n_classes=2**31 - 1), rows, Plan(max_epochs=1), device=GPU)
-    assert fit(shape, rows, Plan(max_epochs=1), device=GPU)[1][0].stop_reason == "max_epochs"
+        fit(replace(shape, n_classes=2**31 - 1), rows, TrainingPlan(max_epochs=1), device=GPU)
+    assert (
+        fit(shape, rows, TrainingPlan(max_epochs=1), device=GPU)[1][0].stop_reason == "max_epochs"
+    )

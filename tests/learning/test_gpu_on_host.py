@@ -12,7 +12,7 @@ from learning.ranks import fit, stripes
 from dask_strata import StrataError
 from dask_strata.learning.runtime import host, rendezvous, replay
 from dask_strata.learning.train import step
-from dask_strata.learning.train.contracts import Hooks, Plan
+from dask_strata.learning.train.contracts import Hooks, TrainingPlan
 
 
 def test_the_graph_is_destroyed_before_an_error_leaves_training(monkeypatch):
@@ -27,7 +27,7 @@ def test_the_graph_is_destroyed_before_an_error_leaves_training(monkeypatch):
             raise ZeroDivisionError
 
     with pytest.raises(ZeroDivisionError):
-        fit(*stripes(400, 3), Plan(), hooks=lambda _: Hooks(fail_once_replayed))
+        fit(*stripes(400, 3), TrainingPlan(), hooks=lambda _: Hooks(fail_once_replayed))
     graph.reset.assert_called_once()
 
 

@@ -45,7 +45,7 @@ def test_waves_grow_to_what_fits():
 @pytest.mark.parametrize("limit", [0.5, 20, 600])
 def test_late_work_is_given_up_within_the_overrun_allowed(limit):
     clock = Clock(limit)
-    assert 0 < clock.last_call - clock.deadline < max(1, 0.05 * limit)
+    assert 0 < clock.cutoff - clock.deadline < max(1, 0.05 * limit)
 
 
 @pytest.fixture

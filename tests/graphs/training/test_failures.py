@@ -199,7 +199,7 @@ def test_two_fits_at_once_both_train_on_both_workers(client, tmp_path):
 def test_ranks_that_stand_still_cost_the_deadline_nothing(client, tmp_path, monkeypatch):
     hung = tmp_path / "hung"
     # Time runs out at the moment when they stand still.
-    monkeypatch.setattr(Clock, "last_call", property(lambda _: 0 if hung.exists() else math.inf))
+    monkeypatch.setattr(Clock, "cutoff", property(lambda _: 0 if hung.exists() else math.inf))
     with injected(client, faults.hang_at_step, 4, hung):
         model = fit(time_limit=600, max_epochs=10**6, checkpoint_dir=tmp_path / "fit")
     monkeypatch.undo()

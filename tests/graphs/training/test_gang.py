@@ -17,9 +17,9 @@ from dask_strata import ShardedClassifier, StrataError
 from dask_strata.device import cuda_problem
 from dask_strata.graphs import events
 from dask_strata.graphs.training import supervisor
-from dask_strata.graphs.training.executors import ClusterSite
+from dask_strata.graphs.training.executors import ClusterExecutor
 from dask_strata.graphs.training.gang import Gang
-from dask_strata.graphs.training.worker_rank import Seat
+from dask_strata.graphs.training.worker_rank import RankSpec
 from dask_strata.learning.model import fitted as models
 from dask_strata.learning.model import stored
 
@@ -157,19 +157,23 @@ def test_workers_in_the_clients_own_process_serve():
 
 def test_only_ranks_with_a_card_each_use_nccl_and_their_gangs_take_turns(client):
     def gang_on(*cards):
-        gang = Gang(ClusterSite(client), list(client.nthreads()), Seat("", 0, 0, "auto", False, 1))
+        gang = Gang(
+            ClusterExecutor(client), list(client.nthreads()), RankSpec("", 0, 0, "auto", False, 1)
+        )
         gang.ready = {i: {"host": "", "port": 0, "card": card} for i, card in enumerate(cards)}
         return gang
 
-    backends = [gang_on(*cards).venue[2] for cards in ("ab", "aa", ("a", None), (None, None))]
+    backends = [
+        gang_on(*cards).group_address[2] for cards in ("ab", "aa", ("a", None), (None, None))
+    ]
     assert backends == ["nccl", "gloo", "gloo", "gloo"]
     with (
-        gang_on(*"ab").taking_turns(0) as first,
-        gang_on(*"ab").taking_turns(0) as second,
-        gang_on(*"aa").taking_turns(0) as gloo,
+        gang_on(*"ab").gpu_lock(0) as first,
+        gang_on(*"ab").gpu_lock(0) as second,
+        gang_on(*"aa").gpu_lock(0) as gloo,
     ):
         assert (first, second, gloo) == (True, False, True)
-    with gang_on(*"ab").taking_turns(0) as later:
+    with gang_on(*"ab").gpu_lock(0) as later:
         assert later
 
 

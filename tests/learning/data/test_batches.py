@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from learning.ranks import CPU, mixed
 
-from dask_strata.learning.data.batches import Layout, epoch_batches
+from dask_strata.learning.data.batches import EpochLayout, epoch_batches
 from dask_strata.learning.data.rows import HeldBuckets, Rows
 
 
@@ -23,7 +23,7 @@ def order(batches):
 @given(st.lists(st.integers(0, 30), max_size=4), st.integers(1, 200), st.integers(1, 9))
 def test_each_row_comes_once_with_its_own_entries(sizes, other_rank, batch_size):
     rows, buckets, nothing = numbered(sizes)
-    layout = Layout.of([len(rows), other_rank], batch_size)
+    layout = EpochLayout.of([len(rows), other_rank], batch_size)
     batches = list(epoch_batches(buckets, nothing, layout, [0], CPU))
     assert [len(batch.cells) for batch in batches] == [layout.slots] * layout.steps
     assert sorted(order(batches)) == list(range(len(rows)))
@@ -37,7 +37,7 @@ def test_each_row_comes_once_with_its_own_entries(sizes, other_rank, batch_size)
 
 def test_the_seed_decides_the_order_and_an_epoch_resumes_where_it_was():
     _, buckets, nothing = numbered([20, 0, 31, 9])
-    layout = Layout.of([60], 7)
+    layout = EpochLayout.of([60], 7)
     first = list(epoch_batches(buckets, nothing, layout, [1], CPU))
     assert order(first) != order(epoch_batches(buckets, nothing, layout, [2], CPU))
     assert order(first[5:]) == order(epoch_batches(buckets, nothing, layout, [1], CPU, 5))

@@ -51,12 +51,12 @@ def test_timestamps_and_objects_that_are_numbers_are_ranked():
     ]
 
 
-def test_a_million_levels_are_capped_and_the_rare_join_the_unseen():
+def test_a_million_categories_are_capped_and_the_rare_join_the_unseen():
     ids = np.arange(10**6)
     ids[::10] = -1 - np.arange(10**5) % 50
     encoder, census = surveyed(pd.DataFrame({"id": pd.Categorical(ids), "label": 0}))
     assert census.read == 10**6 > vocabulary.MOST_COUNTED
-    assert encoder.shape.levels == (52,)
+    assert encoder.shape.n_codes == (52,)
     later = pd.DataFrame({"id": pd.array([-1, -50, 7, 10**7, None], "Int64")})
     first, second, rare, unseen, missing = encoded(encoder, later).categories[:, 0]
     assert rare == unseen

@@ -12,32 +12,34 @@ from hypothesis import strategies as st
 
 from dask_strata import StrataError, storage
 from dask_strata.learning.data import vocabulary
-from dask_strata.learning.data.vocabulary import Counts
+from dask_strata.learning.data.vocabulary import ValueCounts
 
 
 def counts_of(values, dtype=object):
-    return Counts.of(*vocabulary.factorize(pd.Series(values, dtype=dtype), "c"))
+    return ValueCounts.of(*vocabulary.factorize(pd.Series(values, dtype=dtype), "c"))
 
 
 @given(st.lists(st.lists(st.none() | st.integers(0, 5) | st.text("ab", max_size=2)), min_size=1))
 def test_merged_counts_equal_a_counter(parts):
-    merged, _ = Counts.merge([counts_of(part) for part in parts])
+    merged, _ = ValueCounts.merge([counts_of(part) for part in parts])
     expected = Counter(value for part in parts for value in part if value is not None)
     assert dict(zip(merged.values, merged.rows, strict=True)) == expected
 
 
 def test_categoricals_unite_by_value_and_not_by_code():
     first = pd.Categorical(["b", "b", "a"], ["unused", "a", "b"])
-    merged, _ = Counts.merge([counts_of(first, None), counts_of(["c", "a"], "category")])
+    merged, _ = ValueCounts.merge([counts_of(first, None), counts_of(["c", "a"], "category")])
     assert dict(zip(merged.values, merged.rows, strict=True)) == {"a": 2, "b": 2, "c": 1}
 
 
-def test_levels_are_capped_and_leave_out_the_rare():
-    many = Counts(pd.RangeIndex(10**6), np.arange(10**6) + 1)
-    assert many.levels().tolist() == list(range(10**6 - 1, 10**6 - 1 - vocabulary.MOST_LEVELS, -1))
-    tail = Counts(pd.RangeIndex(200), np.repeat([1, 3], 100))
-    assert set(tail.levels()) == set(range(100, 200))
-    assert len(counts_of(list("abc")).levels()) == 3
+def test_categories_are_capped_and_leave_out_the_rare():
+    many = ValueCounts(pd.RangeIndex(10**6), np.arange(10**6) + 1)
+    assert many.categories().tolist() == list(
+        range(10**6 - 1, 10**6 - 1 - vocabulary.MOST_CATEGORIES, -1)
+    )
+    tail = ValueCounts(pd.RangeIndex(200), np.repeat([1, 3], 100))
+    assert set(tail.categories()) == set(range(100, 200))
+    assert len(counts_of(list("abc")).categories()) == 3
 
 
 @pytest.mark.parametrize(

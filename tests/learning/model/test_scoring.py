@@ -13,7 +13,7 @@ from dask_strata.learning.model.scoring import Scorer
 from dask_strata.learning.model.snapshot import Snapshot
 from dask_strata.learning.nn import metrics as our_metrics
 from dask_strata.learning.nn.network import Network
-from dask_strata.learning.train.contracts import Plan
+from dask_strata.learning.train.contracts import TrainingPlan
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:sklearn")
 
@@ -22,7 +22,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:sklearn")
 def trained():
     """A model from three shards, rows of which it has seen half, and their probabilities."""
     shape, rows = mixed(120, 23)
-    model, outcomes = fit(shape, rows.take(np.arange(60)), Plan(max_epochs=8), 3, validation=rows)
+    model, outcomes = fit(
+        shape, rows.take(np.arange(60)), TrainingPlan(max_epochs=8), 3, validation=rows
+    )
     body = {name: torch.tensor(array) for name, array in model.body.items()}
     classes = torch.tensor(np.concatenate([part.arrays["classes"] for part in model.ranges]))
     embeddings = Network.from_description(model.meta, CPU).embed(body, as_batch(rows, CPU))

@@ -12,7 +12,7 @@ from dask_strata.learning.data.rows import MISSING_RANK, HeldBuckets, Shape
 from dask_strata.learning.model.scoring import Scorer
 from dask_strata.learning.model.snapshot import Snapshot
 from dask_strata.learning.train import timekeeper
-from dask_strata.learning.train.contracts import Hooks, Plan
+from dask_strata.learning.train.contracts import Hooks, TrainingPlan
 from dask_strata.learning.train.loop import train
 from dask_strata.learning.train.step import Step
 
@@ -47,7 +47,7 @@ def step_seconds(monkeypatch):
 @pytest.mark.parametrize(("n_classes", "size", "rate"), [(2, 3, 1), (7, 1, 1), (41, 2, 0.2)])
 def test_it_learns(n_classes, size, rate):
     shape, rows = stripes(2000, n_classes)
-    plan = Plan(max_epochs=5, batch_size=128, class_sample_rate=rate)
+    plan = TrainingPlan(max_epochs=5, batch_size=128, class_sample_rate=rate)
     model, outcomes = fit(shape, rows, plan, size)
     assert accuracy(model, stripes(500, n_classes, seed=1)[1]) > 0.8
     assert {(o.stop_reason, o.steps, o.epochs) for o in outcomes} == {("max_epochs", 80, 5)}
@@ -68,7 +68,7 @@ def test_each_kind_of_input_is_enough_alone(kind):
         shape, labels = Shape(2, n_sparse=30), np.diff(rows.entries.offsets) > 0
         rows = replace(rows, ranks=none, categories=none)
     rows = replace(rows, labels=labels.astype(np.int32))
-    model, _ = fit(shape, rows, Plan(max_epochs=5))
+    model, _ = fit(shape, rows, TrainingPlan(max_epochs=5))
     assert Scorer(model).tally(rows).metrics()["balanced_accuracy"] > 0.95
 
 
@@ -78,7 +78,7 @@ def test_uneven_and_empty_ranks_learn_every_row():
     held = [[rows.take(np.arange(5))], [rows.take(np.array([5]))], []]
 
     def work(rank, group):
-        plan = Plan(max_epochs=15, batch_size=2)
+        plan = TrainingPlan(max_epochs=15, batch_size=2)
         return train(shape, HeldBuckets(held[rank]), HeldBuckets(), plan, group=group)
 
     outcomes = on_ranks(3, work)
@@ -88,7 +88,7 @@ def test_uneven_and_empty_ranks_learn_every_row():
 
 def test_a_run_repeats_exactly_also_through_a_checkpoint():
     shape, rows = mixed(96, 11)
-    plan = Plan(max_epochs=3, batch_size=16, class_sample_rate=0.5)
+    plan = TrainingPlan(max_epochs=3, batch_size=16, class_sample_rate=0.5)
     model, saved = checkpoints(shape, rows, plan, 2, rows)
     json.dumps(saved[8].meta, allow_nan=False)
     wanted = Scorer(model).probabilities(rows)
@@ -103,7 +103,7 @@ def test_a_run_repeats_exactly_also_through_a_checkpoint():
 def test_a_checkpoint_resumes_on_another_number_of_shards(size):
     # With every row in every batch, the number of shards changes only the rounding.
     shape, rows = stripes(48, 7)
-    plan = Plan(max_epochs=8, batch_size=48)
+    plan = TrainingPlan(max_epochs=8, batch_size=48)
     model, saved = checkpoints(shape, rows, plan, 3)
     resumed, outcomes = fit(shape, rows, plan, size, resume=saved[4])
     assert [record["step"] for record in outcomes[0].history] == list(range(1, 9))
@@ -117,7 +117,9 @@ def test_it_stops_early_and_keeps_the_best_model():
     shape, rows = stripes(400, 2)
     noisy = np.where(np.arange(400) % 4, rows.labels, 1 - rows.labels)
     _, held_out = stripes(200, 2, seed=1)
-    model, (outcome,) = fit(shape, replace(rows, labels=noisy), Plan(max_epochs=900), 1, held_out)
+    model, (outcome,) = fit(
+        shape, replace(rows, labels=noisy), TrainingPlan(max_epochs=900), 1, held_out
+    )
     assert outcome.stop_reason == "converged"
     assert outcome.epochs < 100
     kept = Scorer(model).tally(held_out).metrics()["log_loss"]
@@ -130,7 +132,7 @@ def test_it_stops_early_and_keeps_the_best_model():
 def test_a_slow_first_step_neither_spoils_the_estimate_nor_ends_training(step_seconds):
     step_seconds += [5, 0.01]
     reports = []
-    plan = Plan(deadline=10.5, batch_size=2)
+    plan = TrainingPlan(deadline=10.5, batch_size=2)
     hooks = Hooks(reports.append, should_stop=lambda: len(reports) > 6)
     _, (outcome,) = fit(*stripes(2000, 3), plan, hooks=lambda _: hooks)
     assert outcome.stop_reason == "interrupted"
@@ -143,7 +145,7 @@ def test_a_slow_first_step_neither_spoils_the_estimate_nor_ends_training(step_se
 def test_a_few_slow_steps_give_a_usable_model_on_time(step_seconds):
     step_seconds += [0.5]
     shape, rows = stripes(5000, 2)
-    model, (outcome,) = fit(shape, rows, Plan(deadline=3), validation=stripes(50, 2, 1)[1])
+    model, (outcome,) = fit(shape, rows, TrainingPlan(deadline=3), validation=stripes(50, 2, 1)[1])
     assert outcome.stop_reason == "time_limit"
     assert 2.5 <= sum(outcome.seconds.values()) <= 3
     assert accuracy(model, rows) > 0.75
@@ -154,7 +156,7 @@ def test_one_rank_stops_all_at_the_same_step(reason):
     shape, rows = stripes(200, 3)
 
     def work(rank, group):
-        plan = Plan(deadline=0 if (rank, reason) == (1, "time_limit") else None)
+        plan = TrainingPlan(deadline=0 if (rank, reason) == (1, "time_limit") else None)
         hooks = Hooks(should_stop=lambda: (rank, reason) == (1, "interrupted"))
         return train(shape, dealt(rows, rank, 2), HeldBuckets(), plan, group=group, hooks=hooks)
 
@@ -167,7 +169,7 @@ def test_a_loss_that_is_not_finite_on_one_rank_is_raised_on_all():
 
     def work(rank, group):
         with pytest.raises(FloatingPointError, match="loss became nan") as caught:
-            train(shape, dealt(rows, rank, 2), HeldBuckets(), Plan(), group=group)
+            train(shape, dealt(rows, rank, 2), HeldBuckets(), TrainingPlan(), group=group)
         return caught.value
 
     assert all(isinstance(error, StrataError) for error in on_ranks(2, work))
@@ -176,7 +178,7 @@ def test_a_loss_that_is_not_finite_on_one_rank_is_raised_on_all():
 def test_rows_without_weight_neither_break_training_nor_validate():
     shape, rows = stripes(40, 3)
     rows = replace(rows, weights=np.zeros(40, np.float32))
-    model, (outcome,) = fit(shape, rows, Plan(max_epochs=2), validation=rows)
+    model, (outcome,) = fit(shape, rows, TrainingPlan(max_epochs=2), validation=rows)
     assert np.isfinite(Scorer(model).probabilities(rows)).all()
     assert "validation_accuracy" not in outcome.history[-1]
 
@@ -196,5 +198,5 @@ def test_running_out_of_gpu_memory_names_the_settings_and_holds_no_tensor(
 
     monkeypatch.setattr(Step, "__call__", exhaust)
     with pytest.raises(MemoryError, match=r"2.00 GiB.*class_sample_rate.*batch_size") as caught:
-        fit(*stripes(40, 3), Plan())
+        fit(*stripes(40, 3), TrainingPlan())
     assert caught.value.__context__ is None

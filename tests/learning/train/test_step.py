@@ -33,9 +33,9 @@ class Operations(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("n_shards", [1, 2, 3])
-@pytest.mark.parametrize(("n_classes", "levels"), [(2, (4, 5)), (7, (4, 9000))])
-def test_every_gradient_equals_plain_pytorch(n_shards, n_classes, levels):
-    shape, rows = mixed(18, n_classes, levels)
+@pytest.mark.parametrize(("n_classes", "n_codes"), [(2, (4, 5)), (7, (4, 9000))])
+def test_every_gradient_equals_plain_pytorch(n_shards, n_classes, n_codes):
+    shape, rows = mixed(18, n_classes, n_codes)
     network, state, _ = build(shape)
     plain = {name: array.clone().requires_grad_() for name, array in state.weights.items()}
     plain["classes"].data *= 30

@@ -28,7 +28,7 @@ class Bags(NamedTuple):
     values: Tensor
 
 
-class Batch(NamedTuple):
+class Minibatch(NamedTuple):
     """Rows on the device.
 
     ``cells`` holds each row's ranks, categories, label and weight in one int32 matrix, so that
@@ -47,31 +47,31 @@ class Batch(NamedTuple):
         return self.cells[:, -1].view(torch.float32)
 
 
-class Layout(NamedTuple):
+class EpochLayout(NamedTuple):
     """The steps of an epoch, and the rows that each rank brings to a step, padding included."""
 
     steps: int
     slots: int
 
     @staticmethod
-    def of(rows_by_rank: Sequence[float], batch_size: int) -> Layout:
+    def of(rows_by_rank: Sequence[float], batch_size: int) -> EpochLayout:
         steps = max(1, math.ceil(sum(rows_by_rank) / batch_size))
-        return Layout(steps, math.ceil(max(rows_by_rank) / steps))
+        return EpochLayout(steps, math.ceil(max(rows_by_rank) / steps))
 
 
-def as_batch(rows: Rows, device: torch.device) -> Batch:
+def as_batch(rows: Rows, device: torch.device) -> Minibatch:
     """Return all the rows as one batch."""
-    return Batch(_upload(_cells(rows), device), _bags(rows.entries, 0, len(rows), 0, device))
+    return Minibatch(_upload(_cells(rows), device), _bags(rows.entries, 0, len(rows), 0, device))
 
 
 def epoch_batches(
     buckets: Buckets,
     nothing: Rows,
-    layout: Layout,
+    layout: EpochLayout,
     seed: Sequence[int],
     device: torch.device,
     first_step: int = 0,
-) -> Iterator[Batch]:
+) -> Iterator[Minibatch]:
     """Yield an epoch's batches from ``first_step`` on. ``nothing`` is a block of no rows."""
     n_rows = sum(buckets.sizes)
     stream = _Shuffled(buckets, nothing, seed, skip=first_step * n_rows // layout.steps)
@@ -86,7 +86,9 @@ def epoch_batches(
         slab = np.zeros((len(edges) - 1, layout.slots, cells.shape[1]), np.int32)
         slab[np.arange(layout.slots) < np.diff(edges)[:, None]] = cells
         for low, high, batch in zip(edges, edges[1:], _upload(slab, device), strict=False):
-            yield Batch(batch, _bags(rows.entries, low, high, layout.slots - (high - low), device))
+            yield Minibatch(
+                batch, _bags(rows.entries, low, high, layout.slots - (high - low), device)
+            )
 
 
 class _Shuffled:

@@ -10,20 +10,20 @@ from numpy.typing import NDArray
 from dask_strata import storage
 from dask_strata.device import array_module, to_host
 from dask_strata.learning.data import vocabulary
-from dask_strata.learning.data.features import CATEGORICAL, Features, Layout
+from dask_strata.learning.data.features import CATEGORICAL, FeatureLayout, Features
 from dask_strata.learning.data.rows import MISSING_RANK, TOP_RANK, Entries, Rows, Shape
 from dask_strata.partition import Partition
 from dask_strata.sketches.transforms.scale import RankScale
 
-#: A categorical column's codes: missing, rare or unseen, and then one for each of its levels.
-_MISSING, _POOLED, _FIRST_LEVEL = range(3)
+#: A categorical column's codes: missing, rare or unseen, and then one for each category.
+_MISSING, _POOLED, _FIRST_CATEGORY = range(3)
 
 
 @dataclass(frozen=True, eq=False)
 class Encoder:
     features: Features
     scale: RankScale
-    levels: tuple[pd.Index, ...]
+    categories: tuple[pd.Index, ...]
     #: For each sparse feature, the typical size of its non-zero values.
     sparse_units: NDArray[np.float32]
     classes: pd.Index
@@ -33,11 +33,11 @@ class Encoder:
         return Shape(
             len(self.classes),
             tuple(self.scale.n_knots.tolist()),
-            tuple(_FIRST_LEVEL + len(levels) for levels in self.levels),
+            tuple(_FIRST_CATEGORY + len(own) for own in self.categories),
             len(self.sparse_units),
         )
 
-    def encode(self, partition: Partition, layout: Layout) -> Rows:
+    def encode(self, partition: Partition, layout: FeatureLayout) -> Rows:
         """The partition's rows. If the layout has a label, only those rows that have one."""
         inputs = self._ranks(partition, layout), self._categories(partition, layout)
         entries = self._entries(partition, layout) if len(self.sparse_units) else None
@@ -51,28 +51,28 @@ class Encoder:
         rows = Rows(*inputs, entries, labels, narrow)
         return rows if (codes >= 0).all() else rows.take(np.flatnonzero(codes >= 0))
 
-    def _ranks(self, partition: Partition, layout: Layout) -> NDArray[np.uint16]:
+    def _ranks(self, partition: Partition, layout: FeatureLayout) -> NDArray[np.uint16]:
         shape = (len(self.scale.names), partition.n_rows)
         ranks = np.full(shape, MISSING_RANK, np.uint16)
         if ranks.size:
-            for block, levels in self.scale.levels(layout.numeric(partition)):
-                xp = array_module(levels)
-                codes = xp.where(xp.isnan(levels), MISSING_RANK, xp.rint(levels * TOP_RANK))
+            for block, shares in self.scale.levels(layout.numeric(partition)):
+                xp = array_module(shares)
+                codes = xp.where(xp.isnan(shares), MISSING_RANK, xp.rint(shares * TOP_RANK))
                 ranks[block.positions] = to_host(codes.astype(np.uint16))
         return np.ascontiguousarray(ranks.T)
 
-    def _categories(self, partition: Partition, layout: Layout) -> NDArray[np.int32]:
-        categories = np.full((partition.n_rows, len(self.levels)), _MISSING, np.int32)
+    def _categories(self, partition: Partition, layout: FeatureLayout) -> NDArray[np.int32]:
+        encoded = np.full((partition.n_rows, len(self.categories)), _MISSING, np.int32)
         names = self.features.of_kind(CATEGORICAL)
         for place, (codes, values) in layout.categorical(partition, names):
-            vocabulary.check_comparable(self.levels[place], values, names[place])
-            found = vocabulary.look_up(self.levels[place], values)
-            known = np.where(found < 0, _POOLED, _FIRST_LEVEL + found)
+            vocabulary.check_comparable(self.categories[place], values, names[place])
+            found = vocabulary.look_up(self.categories[place], values)
+            known = np.where(found < 0, _POOLED, _FIRST_CATEGORY + found)
             # A missing value's code of -1 picks the last item.
-            categories[:, place] = np.append(known, _MISSING)[codes]
-        return categories
+            encoded[:, place] = np.append(known, _MISSING)[codes]
+        return encoded
 
-    def _entries(self, partition: Partition, layout: Layout) -> Entries:
+    def _entries(self, partition: Partition, layout: FeatureLayout) -> Entries:
         matrix = layout.sparse(partition, len(self.sparse_units))
         ratios = np.divide(matrix.data, self.sparse_units[matrix.indices], dtype=np.float64)
         values = np.arcsinh(ratios, out=ratios).astype(np.float32)
@@ -90,7 +90,7 @@ class Encoder:
         scale, knots = self.scale.pack()
         contents = {
             **knots,
-            **{f"levels.{i}": vocabulary.to_table(each) for i, each in enumerate(self.levels)},
+            **{f"levels.{i}": vocabulary.to_table(own) for i, own in enumerate(self.categories)},
             "sparse_units": self.sparse_units,
             "labels": vocabulary.to_table(self.classes),
         }

@@ -63,7 +63,9 @@ class Features:
     def of_kind(self, kind: int) -> pd.Index:
         return self.names[self.kinds == kind]
 
-    def layout(self, present: Positions, roles: Mapping[str, int], schema: Schema) -> "Layout":
+    def layout(
+        self, present: Positions, roles: Mapping[str, int], schema: Schema
+    ) -> "FeatureLayout":
         """The layout of a feed that begins with the `present` features, and has these `roles`."""
         places = np.empty(len(self.names), np.int64)
         for kind in (NUMERIC, CATEGORICAL, SPARSE):
@@ -71,7 +73,7 @@ class Features:
         kinds, own = np.full(len(schema), -1, np.int8), np.zeros(len(schema), np.int64)
         kinds[: len(present)], own[: len(present)] = self.kinds[present], places[present]
         named = {role: (position, schema.names[position]) for role, position in roles.items()}
-        return Layout(kinds, own, named.get("y"), named.get("sample_weight"))
+        return FeatureLayout(kinds, own, named.get("y"), named.get("sample_weight"))
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -99,7 +101,7 @@ def _is_unusable(dtype: Any) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class FeatureLayout:
     """For each column of a feed, its kind (-1 if no feature) and its place among that kind."""
 
     kinds: NDArray[np.int8]

@@ -29,7 +29,7 @@ class Shape:
         Training labels lie in ``range(n_classes)``.
     knots
         For each numeric column, how many distinct quantiles its codes are spread over.
-    levels
+    n_codes
         For each categorical column, how many codes it has, the pooled and missing ones included.
     n_sparse
         The number of sparse features.
@@ -37,7 +37,7 @@ class Shape:
 
     n_classes: int
     knots: tuple[int, ...] = ()
-    levels: tuple[int, ...] = ()
+    n_codes: tuple[int, ...] = ()
     n_sparse: int = 0
 
 
@@ -81,7 +81,7 @@ class Rows:
         to ``TOP_RANK``, and values between knots are interpolated. Spacing the distinct ones keeps
         the tail of a column that is mostly one value from being squeezed into a few codes.
     categories
-        Rows x categorical columns, each in ``range(Shape.levels[column])``.
+        Rows x categorical columns, each in ``range(Shape.n_codes[column])``.
     entries
         The sparse features, or None exactly when ``Shape.n_sparse`` is 0.
     labels
@@ -123,7 +123,7 @@ class Rows:
         entries = Entries(np.zeros(1, np.int64), np.zeros(0, np.int32), np.zeros(0, np.float32))
         return Rows(
             np.zeros((0, len(shape.knots)), np.uint16),
-            np.zeros((0, len(shape.levels)), np.int32),
+            np.zeros((0, len(shape.n_codes)), np.int32),
             entries if shape.n_sparse else None,
         )
 

@@ -19,8 +19,8 @@ from dask_strata.errors import InvalidValueError
 from dask_strata.learning.data import vocabulary
 from dask_strata.learning.data.dealing import Holdout
 from dask_strata.learning.data.encoding import Encoder
-from dask_strata.learning.data.features import CATEGORICAL, NUMERIC, SPARSE, Features, Layout
-from dask_strata.learning.data.vocabulary import MOST_COUNTED, Counts
+from dask_strata.learning.data.features import CATEGORICAL, NUMERIC, SPARSE, FeatureLayout, Features
+from dask_strata.learning.data.vocabulary import MOST_COUNTED, ValueCounts
 from dask_strata.learning.train import recipe
 from dask_strata.partition import Partition, is_sparse
 from dask_strata.sketches import merging
@@ -38,12 +38,12 @@ _BYTES_A_SECOND = 30e6
 
 
 @dataclass(frozen=True, eq=False)
-class Survey:
+class DataSurvey:
     summary: TableSummary
-    levels: list[Counts]
+    categories: list[ValueCounts]
     #: For each sparse feature, the number of its non-zeros and the sum of their logarithms.
     sparse: NDArray[np.float64]
-    labels: Counts
+    labels: ValueCounts
     #: For each label, the first partition that has a row of it with any weight.
     homes: NDArray[np.int32]
     #: The rows with a label and any weight, by partition, and the largest weight.
@@ -55,7 +55,7 @@ class Survey:
     warm_up: float
 
     def __sizeof__(self) -> int:
-        values = sum(len(counts.rows) for counts in (self.labels, *self.levels))
+        values = sum(len(counts.rows) for counts in (self.labels, *self.categories))
         return sys.getsizeof(self.summary) + self.sparse.nbytes + _OBJECT_BYTES * values
 
 
@@ -78,7 +78,7 @@ class Census:
     unlabelled: int
     rows: dict[int, int]
     #: The labels in the order of their classes, and the home of each.
-    labels: Counts
+    labels: ValueCounts
     homes: NDArray[np.int32]
     top_weight: float
     encoded_bytes: int
@@ -98,16 +98,16 @@ class Census:
 
 
 def survey(
-    partition: Partition, features: Features, layout: Layout, keep_bytes: int
-) -> tuple[Survey, Kept | None]:
+    partition: Partition, features: Features, layout: FeatureLayout, keep_bytes: int
+) -> tuple[DataSurvey, Kept | None]:
     """The partition's survey, and the partition itself if it takes at most `keep_bytes`."""
     began = time.monotonic()
     numeric, categorical = features.of_kind(NUMERIC), features.of_kind(CATEGORICAL)
     undeclared = np.full(len(numeric), types.NULL, object)
     summary = summarise(layout.numeric(partition), numeric, undeclared, _EPS)
-    levels = [Counts.none()] * len(categorical)
+    categories = [ValueCounts.none()] * len(categorical)
     for place, (codes, values) in layout.categorical(partition, categorical):
-        levels[place] = Counts.of(codes, values).commonest(MOST_COUNTED)
+        categories[place] = ValueCounts.of(codes, values).commonest(MOST_COUNTED)
 
     codes, values = layout.labels(partition)
     weights = layout.weights(partition)
@@ -116,16 +116,18 @@ def survey(
     homes[codes[usable]] = partition.number
 
     size = _nbytes(partition)
-    found = Survey(
-        summary, levels, _sparse_sums(partition, features, layout), Counts.of(codes, values), homes,
-        {partition.number: int(usable.sum())},
+    found = DataSurvey(
+        summary, categories, _sparse_sums(partition, features, layout),
+        ValueCounts.of(codes, values), homes, {partition.number: int(usable.sum())},
         1.0 if weights is None else float(weights.max(initial=0)), size <= keep_bytes,
         max(time.monotonic() - began - size / _BYTES_A_SECOND, 0.0),
     )  # fmt: skip
     return found, Kept(partition, size) if found.kept else None
 
 
-def _sparse_sums(partition: Partition, features: Features, layout: Layout) -> NDArray[np.float64]:
+def _sparse_sums(
+    partition: Partition, features: Features, layout: FeatureLayout
+) -> NDArray[np.float64]:
     width = int(np.count_nonzero(features.kinds == SPARSE))
     if not width:
         return np.zeros((2, 0))
@@ -143,16 +145,16 @@ def _nbytes(partition: Partition) -> int:
     return int(frame.memory_usage().sum() + _OBJECT_BYTES * objects + matrix_bytes)
 
 
-def combine(parts: Sequence[Survey]) -> Survey:
+def combine(parts: Sequence[DataSurvey]) -> DataSurvey:
     if len(parts) == 1:
         return parts[0]
-    labels, places = Counts.merge([part.labels for part in parts])
+    labels, places = ValueCounts.merge([part.labels for part in parts])
     homes = np.full(len(labels.rows), _NOWHERE, np.int32)
     np.minimum.at(homes, places, np.concatenate([part.homes for part in parts]))
-    columns = zip(*(part.levels for part in parts), strict=True)
-    return Survey(
+    columns = zip(*(part.categories for part in parts), strict=True)
+    return DataSurvey(
         merging.combine([part.summary for part in parts]),
-        [Counts.merge(column)[0].commonest(MOST_COUNTED) for column in columns],
+        [ValueCounts.merge(column)[0].commonest(MOST_COUNTED) for column in columns],
         np.sum([part.sparse for part in parts], axis=0),
         labels,
         homes,
@@ -163,7 +165,7 @@ def combine(parts: Sequence[Survey]) -> Survey:
     )
 
 
-def finish(parts: Sequence[Survey], features: Features) -> tuple[Encoder, Census]:
+def finish(parts: Sequence[DataSurvey], features: Features) -> tuple[Encoder, Census]:
     whole = combine(parts)
     read, usable = whole.summary.n_rows, sum(whole.rows.values())
     if not usable:
@@ -173,16 +175,16 @@ def finish(parts: Sequence[Survey], features: Features) -> tuple[Encoder, Census
         )
     non_zeros, logs = whole.sparse
     order = vocabulary.sort_order(whole.labels.values)
-    labels = Counts(whole.labels.values.take(order), whole.labels.rows[order])
+    labels = ValueCounts(whole.labels.values.take(order), whole.labels.rows[order])
     encoder = Encoder(
         features,
         RankScale.evenly(whole.summary, _KNOTS),
-        tuple(counts.levels() for counts in whole.levels),
+        tuple(counts.categories() for counts in whole.categories),
         # The geometric mean is near the median of counts, and merges exactly.
         np.exp(logs / np.maximum(non_zeros, 1)).clip(max=_LARGEST).astype(np.float32),
         labels.values,
     )
-    row_bytes = 2 * len(whole.summary.names) + 4 * len(whole.levels) + 8 + 8 * bool(len(logs))
+    row_bytes = 2 * len(whole.summary.names) + 4 * len(whole.categories) + 8 + 8 * bool(len(logs))
     census = Census(
         read, read - int(whole.labels.rows.sum()), whole.rows, labels, whole.homes[order],
         whole.top_weight, row_bytes * usable + 8 * int(non_zeros.sum()), whole.kept,
@@ -191,7 +193,7 @@ def finish(parts: Sequence[Survey], features: Features) -> tuple[Encoder, Census
     return encoder, census
 
 
-def _digest(whole: Survey, labels: Counts) -> str:
+def _digest(whole: DataSurvey, labels: ValueCounts) -> str:
     """A digest of what is counted exactly: the classes, and each column's gaps and extremes."""
     summary, classes = whole.summary, labels.values
     ends = [keys[[0, -1]] for keys, *_ in summary.entries if len(keys)]

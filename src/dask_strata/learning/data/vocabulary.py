@@ -22,7 +22,7 @@ from dask_strata.errors import InvalidTypeError
 #: The most values of one categorical column that a node of the tree counts.
 MOST_COUNTED = 2**17
 #: The most values of one categorical column that get a code of their own.
-MOST_LEVELS = 2**14
+MOST_CATEGORIES = 2**14
 #: Values in fewer rows are pooled, unless they are among the `_NEVER_POOLED` commonest.
 _LEAST_ROWS = 3
 _NEVER_POOLED = 32
@@ -76,7 +76,7 @@ def _index(array: NDArray[Any]) -> pd.Index:
 
 
 @dataclass(frozen=True, eq=False)
-class Counts:
+class ValueCounts:
     """How many rows hold each value, in the order of first appearance."""
 
     values: pd.Index
@@ -91,7 +91,7 @@ class Counts:
         return cls(pd.Index([], dtype=object), np.empty(0, np.int64))
 
     @classmethod
-    def merge(cls, parts: Sequence["Counts"]) -> tuple[Self, NDArray[np.intp]]:
+    def merge(cls, parts: Sequence["ValueCounts"]) -> tuple[Self, NDArray[np.intp]]:
         """The sum of `parts`, and where each of their values, taken in order, went in it."""
         filled = [part.values for part in parts if len(part.values)]
         if not filled:
@@ -108,14 +108,14 @@ class Counts:
         np.add.at(rows, places, np.concatenate([part.rows for part in parts]))
         return cls(_plain(values), rows), places
 
-    def commonest(self, most: int) -> "Counts":
+    def commonest(self, most: int) -> "ValueCounts":
         """At most `most` values, the commonest first."""
         order = np.argsort(-self.rows, kind="stable")[:most]
-        return Counts(self.values.take(order), self.rows[order])
+        return ValueCounts(self.values.take(order), self.rows[order])
 
-    def levels(self) -> pd.Index:
+    def categories(self) -> pd.Index:
         """The values that are worth a code of their own."""
-        common = self.commonest(MOST_LEVELS)
+        common = self.commonest(MOST_CATEGORIES)
         return common.values[: max(_NEVER_POOLED, np.count_nonzero(common.rows >= _LEAST_ROWS))]
 
 

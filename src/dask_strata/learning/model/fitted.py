@@ -21,11 +21,11 @@ from dask_strata.device import release_gpu_memory, to_host
 from dask_strata.errors import TooLargeError
 from dask_strata.extras import require
 from dask_strata.learning.data.encoding import Encoder
-from dask_strata.learning.data.features import Layout
+from dask_strata.learning.data.features import FeatureLayout
 from dask_strata.learning.data.rows import Rows
 from dask_strata.learning.model import stored
 from dask_strata.learning.model.snapshot import Snapshot
-from dask_strata.learning.model.tally import Tally
+from dask_strata.learning.model.tally import MetricTally
 from dask_strata.partition import Partition
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Model:
         found = storage.load(path, KIND, VERSION)
         return cls(Encoder.restore(found), stored.restore(found)).gathered_if_small(), found.meta
 
-    def prepare(self, partition: Partition, layout: Layout) -> tuple["Scorer", Rows]:
+    def prepare(self, partition: Partition, layout: FeatureLayout) -> tuple["Scorer", Rows]:
         """A scorer on the partition's device, and the partition's rows."""
         require("torch")
         from dask_strata.learning.model.scoring import Scorer
@@ -81,7 +81,7 @@ class Model:
 
 
 def top_k(
-    partition: Partition, model: Model, layout: Layout, k: int
+    partition: Partition, model: Model, layout: FeatureLayout, k: int
 ) -> tuple[NDArray[Any], NDArray[np.float32]]:
     """The likeliest labels and their probabilities, each rows x k."""
     scorer, rows = model.prepare(partition, layout)
@@ -90,16 +90,16 @@ def top_k(
     return labels.reshape(numbers.shape), chances
 
 
-def labels(partition: Partition, model: Model, layout: Layout) -> NDArray[Any]:
+def labels(partition: Partition, model: Model, layout: FeatureLayout) -> NDArray[Any]:
     return top_k(partition, model, layout, 1)[0][:, 0]
 
 
-def label_series(partition: Partition, model: Model, layout: Layout) -> pd.Series:
+def label_series(partition: Partition, model: Model, layout: FeatureLayout) -> pd.Series:
     return prediction_frame(partition, model, layout, {}, 1)["prediction"]
 
 
 def prediction_frame(
-    partition: Partition, model: Model, layout: Layout, keep: Mapping[int, pd.Series], k: int
+    partition: Partition, model: Model, layout: FeatureLayout, keep: Mapping[int, pd.Series], k: int
 ) -> pd.DataFrame:
     """The columns at the positions in `keep`, like its empty series, and then the top `k`."""
     index = to_host(partition.frame.index)
@@ -129,7 +129,7 @@ def _ranked(
 
 
 def probabilities(
-    partition: Partition, model: Model, layout: Layout, most_bytes: int
+    partition: Partition, model: Model, layout: FeatureLayout, most_bytes: int
 ) -> NDArray[np.float32]:
     check_probabilities_fit(partition.n_rows, model, most_bytes)
     scorer, rows = model.prepare(partition, layout)
@@ -146,16 +146,18 @@ def check_probabilities_fit(n_rows: int, model: Model, most_bytes: int) -> None:
         )
 
 
-def tally(partition: Partition, model: Model, layout: Layout) -> tuple[Tally, int, int]:
+def tally(
+    partition: Partition, model: Model, layout: FeatureLayout
+) -> tuple[MetricTally, int, int]:
     """The sums behind the metrics, the number of rows, and how many of them have no label."""
     weights = layout.weights(partition)
     unit = 1.0 if weights is None else float(weights.max(initial=0)) or 1.0
     scorer, rows = model.prepare(partition, replace(layout, weight_unit=unit))
     own = scorer.tally(rows)
-    sums = Tally(own.classes, own.by_class * unit, own.top_5 * unit, own.log_loss * unit)
+    sums = MetricTally(own.classes, own.by_class * unit, own.top_5 * unit, own.log_loss * unit)
     return sums, partition.n_rows, partition.n_rows - len(rows)
 
 
-def add_tallies(parts: Sequence[tuple[Tally, int, int]]) -> tuple[Tally, int, int]:
+def add_tallies(parts: Sequence[tuple[MetricTally, int, int]]) -> tuple[MetricTally, int, int]:
     sums, read, unlabelled = zip(*parts, strict=True)
     return reduce(add, sums), sum(read), sum(unlabelled)

@@ -17,8 +17,8 @@ from dask_strata.allocator import reusing_memory
 from dask_strata.learning.data.batches import as_batch
 from dask_strata.learning.data.rows import Rows
 from dask_strata.learning.model.snapshot import Snapshot
-from dask_strata.learning.model.tally import Tally
-from dask_strata.learning.nn.metrics import Counts, Scores
+from dask_strata.learning.model.tally import MetricTally
+from dask_strata.learning.nn.metrics import MetricCounts, Scores
 from dask_strata.learning.nn.network import Network
 from dask_strata.learning.train.state import CLASSES
 
@@ -63,7 +63,7 @@ class Scorer:
         return result.numpy()
 
     @reusing_memory()
-    def tally(self, rows: Rows) -> Tally:
+    def tally(self, rows: Rows) -> MetricTally:
         """Return the sums behind the metrics. Each negative label is a class of its own."""
         if rows.labels is None:
             raise ValueError("rows without labels cannot be evaluated")
@@ -72,7 +72,7 @@ class Scorer:
         numbers[numbers < 0] = self._n_classes + at
         labels = self._tensor(numbers)
         weights = self._tensor(np.ones(len(rows)) if rows.weights is None else rows.weights)
-        counts = Counts(self._n_classes, unseen, self._device)
+        counts = MetricCounts(self._n_classes, unseen, self._device)
         for block, scores in self._scores(rows, labels, min(5, self._n_classes)):
             counts.add(scores, labels[block], weights[block])
         return counts.read()

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
-class Tally:
+class MetricTally:
     """Weighted sums over some rows, in memory linear in the classes that occur.
 
     Attributes
@@ -28,11 +28,13 @@ class Tally:
     top_5: float
     log_loss: float
 
-    def __add__(self, other: Tally) -> Tally:
+    def __add__(self, other: MetricTally) -> MetricTally:
         classes, at = np.unique(np.concatenate([self.classes, other.classes]), return_inverse=True)
         both = np.concatenate([self.by_class, other.by_class], axis=1)
         by_class = np.stack([np.bincount(at, row, len(classes)) for row in both], dtype=float)
-        return Tally(classes, by_class, self.top_5 + other.top_5, self.log_loss + other.log_loss)
+        return MetricTally(
+            classes, by_class, self.top_5 + other.top_5, self.log_loss + other.log_loss
+        )
 
     def __sizeof__(self) -> int:
         return self.classes.nbytes + self.by_class.nbytes

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dask_strata.learning.model.tally import Tally
+from dask_strata.learning.model.tally import MetricTally
 from dask_strata.learning.nn.softmax import chunk_classes
 
 # Where scikit-learn clips the log loss of float32 probabilities.
@@ -66,8 +66,8 @@ class Scores(NamedTuple):
         return merged
 
 
-class Counts:
-    """The sums of a ``Tally``. Labels from ``n_classes`` on stand for the ``unseen`` classes."""
+class MetricCounts:
+    """A tally on the device. Labels from ``n_classes`` on stand for the ``unseen`` classes."""
 
     def __init__(self, n_classes: int, unseen: NDArray[np.int64], device: torch.device) -> None:
         self._names = np.concatenate([np.arange(n_classes), unseen])
@@ -95,7 +95,7 @@ class Counts:
         """
         return float(self._sums[2] / self._by_class[0].sum())
 
-    def read(self) -> Tally:
+    def read(self) -> MetricTally:
         top_5, log_loss, _ = self._sums.tolist()
         by_class = self._by_class[:, self._occurs].cpu().numpy()
-        return Tally(self._names[self._occurs.cpu().numpy()], by_class, top_5, log_loss)
+        return MetricTally(self._names[self._occurs.cpu().numpy()], by_class, top_5, log_loss)

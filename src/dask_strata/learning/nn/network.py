@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dask_strata.learning.data.batches import Batch
+from dask_strata.learning.data.batches import Minibatch
 from dask_strata.learning.data.rows import MISSING_RANK, TOP_RANK, Shape
 from dask_strata.learning.nn import products
 from dask_strata.learning.train.recipe import Architecture
@@ -50,19 +50,19 @@ class Network:
         self._ramps = (3 * (edges / self._bins[:, None] - 0.5))[:, :, None]
         self._step_scales = self._bins.rsqrt()[:, None, None]
         self._first_edges = torch.arange(len(knots), device=device) * (architecture.bins + 2)
-        self._first_levels = torch.tensor((0, *shape.levels)).cumsum(0)[:-1].to(device)
+        self._first_codes = torch.tensor((0, *shape.n_codes)).cumsum(0)[:-1].to(device)
 
     def describe(self) -> dict[str, Any]:
         """Return what ``from_description`` needs, as JSON values."""
         shape = self.shape
-        lists = {"knots": [*map(int, shape.knots)], "levels": [*map(int, shape.levels)]}
+        lists = {"knots": [*map(int, shape.knots)], "levels": [*map(int, shape.n_codes)]}
         counts = {"n_classes": int(shape.n_classes), "n_sparse": int(shape.n_sparse)}
         return {"shape": counts | lists, "architecture": asdict(self.architecture)}
 
     @staticmethod
     def from_description(meta: Mapping[str, Any], device: torch.device) -> Network:
-        lists = {name: tuple(meta["shape"][name]) for name in ("knots", "levels")}
-        shape = Shape(**{**meta["shape"], **lists})
+        own = meta["shape"]
+        shape = Shape(own["n_classes"], tuple(own["knots"]), tuple(own["levels"]), own["n_sparse"])
         return Network(shape, Architecture(**meta["architecture"]), device)
 
     def initial_weights(self, generator: torch.Generator) -> dict[str, Tensor]:
@@ -77,15 +77,15 @@ class Network:
                 weights[name] = torch.full(size, 1.0 if name.endswith("gain") else 0.0)
         return {name: array.to(self.device) for name, array in weights.items()}
 
-    def levels(self, batch: Batch) -> Tensor:
+    def category_rows(self, batch: Minibatch) -> Tensor:
         """Return the rows of the table ``categories`` that a batch reads, row by row."""
-        return (batch.cells[:, len(self.shape.knots) : -2] + self._first_levels).flatten()
+        return (batch.cells[:, len(self.shape.knots) : -2] + self._first_codes).flatten()
 
-    def look_up(self, weights: Weights, batch: Batch) -> dict[str, Tensor]:
+    def look_up(self, weights: Weights, batch: Minibatch) -> dict[str, Tensor]:
         """Return what a batch reads from the tables that may be too large to update whole."""
         found = {}
-        if self.shape.levels:
-            found["categories"] = weights["categories"].index_select(0, self.levels(batch))
+        if self.shape.n_codes:
+            found["categories"] = weights["categories"].index_select(0, self.category_rows(batch))
         if batch.bags is not None:
             found["sparse"] = functional.embedding_bag(
                 batch.bags.features,
@@ -97,7 +97,7 @@ class Network:
             )
         return found
 
-    def embed(self, weights: Weights, batch: Batch, found: Weights | None = None) -> Tensor:
+    def embed(self, weights: Weights, batch: Minibatch, found: Weights | None = None) -> Tensor:
         """Return the rows' embeddings. ``found`` is the result of ``look_up``, if at hand."""
         found = self.look_up(weights, batch) if found is None else found
         columns = self._numeric(weights, batch.cells[:, : len(self.shape.knots)])
@@ -148,11 +148,11 @@ def _sizes(shape: Shape, architecture: Architecture, n_waves: int) -> dict[str, 
     if n_numeric:
         sizes["steps"] = (n_numeric, architecture.bins + 1, each)
         sizes["slopes"] = sizes["missing"] = (n_numeric, 1, each)
-    if shape.levels:
-        sizes["categories"] = (sum(shape.levels), each)
+    if shape.n_codes:
+        sizes["categories"] = (sum(shape.n_codes), each)
     if shape.n_sparse:
         sizes["sparse"] = (shape.n_sparse, architecture.width)
-    inputs = (n_numeric + len(shape.levels)) * each + 2 * n_waves
+    inputs = (n_numeric + len(shape.n_codes)) * each + 2 * n_waves
     for layer, outputs in enumerate(
         [*[architecture.width] * architecture.depth, architecture.embedding]
     ):

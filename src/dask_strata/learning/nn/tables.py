@@ -24,17 +24,17 @@ def thinned(bags: Bags, seed: int) -> Bags:
     return bags._replace(values=bags.values * kept / shares)
 
 
-def category_gradient(levels: Tensor, gradient: Tensor, group: Group) -> tuple[Tensor, Tensor]:
+def category_gradient(rows: Tensor, gradient: Tensor, group: Group) -> tuple[Tensor, Tensor]:
     """Return the rows read by all ranks, with repeats, and the whole gradient of each.
 
     Keeping the repeats keeps the shapes fixed.
     """
-    message = torch.cat([levels.int()[:, None], gradient.view(torch.int32)], 1)
+    message = torch.cat([rows.int()[:, None], gradient.view(torch.int32)], 1)
     gathered = group.gather(message).flatten(0, 1)
-    levels = gathered[:, 0].long()
+    rows = gathered[:, 0].long()
     gradient = gathered[:, 1:].view(torch.float32).contiguous()
-    slots = torch.searchsorted(levels.sort().values, levels)
-    return levels, torch.zeros_like(gradient).index_add_(0, slots, gradient).index_select(0, slots)
+    slots = torch.searchsorted(rows.sort().values, rows)
+    return rows, torch.zeros_like(gradient).index_add_(0, slots, gradient).index_select(0, slots)
 
 
 def sparse_gradient(bags: Bags, gradient: Tensor, group: Group) -> tuple[Tensor, Tensor]:

@@ -27,7 +27,7 @@ distributed: Any = torch.distributed
 
 
 @dataclass(frozen=True)
-class Venue:
+class GroupAddress:
     """Where a group meets: the store of its first rank."""
 
     host: str
@@ -46,16 +46,18 @@ def open_store(host: str) -> Any:
     )  # fmt: skip
 
 
-def join(venue: Venue, rank: int, size: int, host: str, dismissed: Callable[[], bool]) -> Any:
-    """This rank's process group, or None if it was dismissed before all had come."""
-    store = distributed.TCPStore(venue.host, venue.port, timeout=_CONNECTING)
+def join(
+    address: GroupAddress, rank: int, size: int, host: str, cancelled: Callable[[], bool]
+) -> Any:
+    """This rank's process group, or None if it was cancelled before all had come."""
+    store = distributed.TCPStore(address.host, address.port, timeout=_CONNECTING)
     # Building the group waits for the others too, but cannot be called off.
     store.add("present", 1)
     while store.add("present", 0) < size:
-        if dismissed():
+        if cancelled():
             return None
         time.sleep(0.002)
-    return _nccl(store, rank, size) if venue.backend == "nccl" else _gloo(store, rank, size, host)
+    return _nccl(store, rank, size) if address.backend == "nccl" else _gloo(store, rank, size, host)
 
 
 def _gloo(store: Any, rank: int, size: int, host: str) -> Any:
@@ -98,12 +100,12 @@ class _Abortable:
 
 
 @contextmanager
-def aborting(nccl: Any, dismissed: Callable[[], bool]) -> Iterator[Any]:
-    """The group, aborted on leaving or soon after dismissal: NCCL never notices a dead peer."""
+def aborting(nccl: Any, cancelled: Callable[[], bool]) -> Iterator[Any]:
+    """The group, aborted on leaving or soon after cancellation: NCCL never notices a dead peer."""
     group, left = _Abortable(nccl), threading.Event()
 
     def watch() -> None:
-        while not (left.wait(0.2) or dismissed()):
+        while not (left.wait(0.2) or cancelled()):
             pass
         # Ranks that are all alive agree to stop within this time.
         left.wait(_ABORT_AFTER_SECONDS)

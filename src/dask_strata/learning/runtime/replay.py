@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from dask_strata.learning.data.batches import Batch
+from dask_strata.learning.data.batches import Minibatch
 
 EAGER_STEPS = 3
 
@@ -30,7 +30,7 @@ def empty_cache() -> None:
 
 
 @contextmanager
-def replaying(step: Callable[[Batch], None], device: torch.device) -> Iterator[Replay]:
+def replaying(step: Callable[[Minibatch], None], device: torch.device) -> Iterator[Replay]:
     """Destroy the graph on leaving, even by an error: NCCL cannot shut down while it exists."""
     replay = Replay(step, device)
     try:
@@ -42,14 +42,14 @@ def replaying(step: Callable[[Batch], None], device: torch.device) -> Iterator[R
 class Replay:
     """Calls a step of fixed shapes: eagerly at first, then as a graph. Each call is one step."""
 
-    def __init__(self, step: Callable[[Batch], None], device: torch.device) -> None:
+    def __init__(self, step: Callable[[Minibatch], None], device: torch.device) -> None:
         self._step, self._device = step, device
         self._stream = torch.cuda.Stream(device)
         self._calls = 0
         self._graph = torch.cuda.CUDAGraph()
         self._cells: Tensor | None = None
 
-    def __call__(self, batch: Batch) -> None:
+    def __call__(self, batch: Minibatch) -> None:
         self._calls += 1
         if self._calls <= EAGER_STEPS:
             self._warm_up(batch)
@@ -63,7 +63,7 @@ class Replay:
         with _recording:
             self._graph.reset()
 
-    def _warm_up(self, batch: Batch) -> None:
+    def _warm_up(self, batch: Minibatch) -> None:
         """Let cuBLAS and NCCL set themselves up on the stream that will be recorded."""
         current = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(current)
@@ -71,7 +71,7 @@ class Replay:
             self._step(batch)
         current.wait_stream(self._stream)
 
-    def _record(self, batch: Batch) -> Tensor:
+    def _record(self, batch: Minibatch) -> Tensor:
         """Record the step, which does not run it. Return the cells that the graph reads."""
         cells = batch.cells.clone()
         # The worker's other threads and NCCL's watchdog go on using CUDA meanwhile.
@@ -80,7 +80,7 @@ class Replay:
         )
         # After a failed recording, `graph` alone would leave this thread on its stream for good.
         with _recording, _without_collection(), torch.cuda.stream(self._stream), graph:
-            self._step(Batch(cells, None))
+            self._step(Minibatch(cells, None))
         return cells
 
 

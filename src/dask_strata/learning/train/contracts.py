@@ -12,7 +12,7 @@ StopReason = Literal["time_limit", "max_epochs", "converged", "interrupted"]
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainingPlan:
     """The settings of a fit. All worker ranks get the same, but for ``deadline``.
 
     Attributes

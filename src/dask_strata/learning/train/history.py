@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from dask_strata.learning.nn.metrics import Counts
+from dask_strata.learning.nn.metrics import MetricCounts
 
 _PATIENT_RECORDS = 6
 _PATIENT_STEPS = 100
@@ -44,7 +44,9 @@ class History:
         self.loss, self.accuracy, self.rate = loss, accuracy, rate
         self.sums = [s + n_steps * x for s, x in zip(self.sums, (1, loss, accuracy), strict=True)]
 
-    def add_record(self, step: int, epoch: float, seconds: float, counts: Counts | None) -> bool:
+    def add_record(
+        self, step: int, epoch: float, seconds: float, counts: MetricCounts | None
+    ) -> bool:
         """Close a record, and return whether its validation is the best so far."""
         n_steps, loss, accuracy = self.sums
         self.sums = [0, 0.0, 0.0]

@@ -19,7 +19,7 @@ import torch
 
 from dask_strata.allocator import reusing_memory
 from dask_strata.errors import InvalidValueError, StrataError, TooLargeError
-from dask_strata.learning.data.batches import Batch, Layout, epoch_batches
+from dask_strata.learning.data.batches import EpochLayout, Minibatch, epoch_batches
 from dask_strata.learning.data.rows import Buckets, Rows, Shape
 from dask_strata.learning.model.snapshot import TRAINING, Snapshot
 from dask_strata.learning.nn.network import Network
@@ -28,10 +28,10 @@ from dask_strata.learning.runtime.group import Group
 from dask_strata.learning.runtime.host import without_denormals
 from dask_strata.learning.runtime.replay import empty_cache, replaying
 from dask_strata.learning.train.budget import WARM_UP_STEPS, Budget, Schedule
-from dask_strata.learning.train.contracts import Hooks, Outcome, Plan, Progress, StopReason
+from dask_strata.learning.train.contracts import Hooks, Outcome, Progress, StopReason, TrainingPlan
 from dask_strata.learning.train.history import History
 from dask_strata.learning.train.recipe import Recipe, choose_recipe, most_epochs
-from dask_strata.learning.train.state import State
+from dask_strata.learning.train.state import TrainingState
 from dask_strata.learning.train.step import Step
 from dask_strata.learning.train.timekeeper import Timekeeper
 from dask_strata.learning.train.validation import Validation
@@ -50,7 +50,7 @@ def train(
     shape: Shape,
     rows: Buckets,
     validation: Buckets,
-    plan: Plan,
+    plan: TrainingPlan,
     *,
     device: torch.device | str = "cpu",
     group: Any = None,
@@ -71,7 +71,7 @@ def train(
     try:
         with torch.enable_grad(), without_denormals(), reusing_memory():
             ranks = Group(group, torch.device(device))
-            return _Fit(shape, rows, validation, plan, ranks, hooks, resume).run()
+            return _TrainingLoop(shape, rows, validation, plan, ranks, hooks, resume).run()
     except RuntimeError as error:
         # RMM's allocator reports it as a plain error.
         if not isinstance(error, torch.OutOfMemoryError) and "out_of_memory" not in str(error):
@@ -85,13 +85,15 @@ def train(
     )
 
 
-class _Fit:
+class _TrainingLoop:
+    """One attempt of one worker rank. Building it and `run` are collectives."""
+
     def __init__(
         self,
         shape: Shape,
         rows: Buckets,
         validation: Buckets,
-        plan: Plan,
+        plan: TrainingPlan,
         group: Group,
         hooks: Hooks,
         resume: Snapshot | None,
@@ -115,11 +117,11 @@ class _Fit:
                 core_seconds=self._time.left * sum(threads),
                 gpu=group.device.type == "cuda",
             )
-        self._layout = Layout.of(sizes, self._recipe.batch_size)
+        self._layout = EpochLayout.of(sizes, self._recipe.batch_size)
         epochs = plan.max_epochs or most_epochs(self._layout.steps, validated=any(held_out))
         self._most_steps = epochs * self._layout.steps
         self._network = Network(shape, self._recipe.architecture, group.device)
-        self._state = State(self._network, self._recipe, group, plan.random_state)
+        self._state = TrainingState(self._network, self._recipe, group, plan.random_state)
         self._validation = Validation(self._network, self._recipe, validation, self._layout, group)
         self._budget = Budget()
         self._steps, self._schedule, self._history = 0, Schedule(self._most_steps), History()
@@ -153,7 +155,7 @@ class _Fit:
             self._time.spent,
         )
 
-    def _batches(self) -> Iterator[Batch]:
+    def _batches(self) -> Iterator[Minibatch]:
         nothing, device = Rows.none(self._network.shape), self._group.device
         first_epoch, first_step = divmod(self._steps, self._layout.steps)
         for epoch in count(first_epoch):
@@ -177,7 +179,7 @@ class _Fit:
         )
 
     def _train_window(
-        self, step: Callable[[Batch], None], batches: Iterator[Batch], n_steps: int
+        self, step: Callable[[Minibatch], None], batches: Iterator[Minibatch], n_steps: int
     ) -> None:
         started = self._steps > self._first_step
         fit = self._seconds_for_steps() / self._budget.step_seconds if started else math.inf

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dask_strata.learning.data.rows import Shape
-from dask_strata.learning.train.contracts import Plan
+from dask_strata.learning.train.contracts import TrainingPlan
 
 MIN_ROWS_TO_HOLD_OUT = 20
 """Classes with fewer rows need them all, and give none to an automatic validation set."""
@@ -83,7 +83,7 @@ def model_bytes(shape: Shape) -> int:
 
 
 def choose_recipe(
-    shape: Shape, plan: Plan, *, n_rows: int, n_ranks: int, core_seconds: float, gpu: bool
+    shape: Shape, plan: TrainingPlan, *, n_rows: int, n_ranks: int, core_seconds: float, gpu: bool
 ) -> Recipe:
     """Return the recipe for ``n_rows`` rows. ``core_seconds`` is infinite with no deadline."""
     width, embedding = 128, 64
@@ -114,7 +114,7 @@ def most_epochs(steps_per_epoch: int, *, validated: bool) -> int:
 
 
 def _architecture(shape: Shape, n_rows: int, width: int, embedding: int) -> Architecture:
-    n_columns = len(shape.knots) + len(shape.levels)
+    n_columns = len(shape.knots) + len(shape.n_codes)
     # The more classes share a few columns, the finer the borders between them.
     top_cycles = min(5 * math.sqrt(shape.n_classes), math.sqrt(n_rows))
     return Architecture(
@@ -138,7 +138,7 @@ def _power_of_two(most: float, least: int) -> int:
     return 1 << int(math.log2(max(most, least)))
 
 
-def _sample_rate(n_classes: int, plan: Plan, gpu: bool) -> float:
+def _sample_rate(n_classes: int, plan: TrainingPlan, gpu: bool) -> float:
     if plan.class_sample_rate != "auto":
         return float(plan.class_sample_rate)
     if n_classes <= (16_384 if gpu else 1024):
@@ -150,6 +150,6 @@ def _sample_rate(n_classes: int, plan: Plan, gpu: bool) -> float:
 def _large_weights(shape: Shape, architecture: Architecture) -> int:
     return (
         shape.n_classes * architecture.embedding
-        + sum(shape.levels) * architecture.feature_width
+        + sum(shape.n_codes) * architecture.feature_width
         + shape.n_sparse * architecture.width
     )

@@ -24,10 +24,10 @@ from dask_strata.learning.train.recipe import Recipe
 
 CLASSES = "classes"
 
-_MOST_DENSE_LEVELS = 8192
+_MOST_DENSE_CODES = 8192
 
 
-class State:
+class TrainingState:
     """One rank's weights.
 
     Attributes
@@ -54,7 +54,7 @@ class State:
         ).normal_(0, 0.01, generator=_generator(network.device, seed, group.rank + 1))
 
         large = ["sparse"] if network.shape.n_sparse else []
-        large += ["categories"] if sum(network.shape.levels) > _MOST_DENSE_LEVELS else []
+        large += ["categories"] if sum(network.shape.n_codes) > _MOST_DENSE_CODES else []
         self.tables = {name: Trained(self.weights[name]) for name in large}
         self.matrices = {
             name: Shampoo(array, recipe.matrix_rate)

@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from dask_strata.learning.data.batches import Batch
+from dask_strata.learning.data.batches import Minibatch
 from dask_strata.learning.nn.network import Network
 from dask_strata.learning.nn.optimiser import AdamW
 from dask_strata.learning.nn.sampling import sample_classes
@@ -21,15 +21,17 @@ from dask_strata.learning.nn.tables import category_gradient, sparse_gradient, t
 from dask_strata.learning.runtime.group import Group
 from dask_strata.learning.runtime.replay import can_record
 from dask_strata.learning.train.recipe import Recipe
-from dask_strata.learning.train.state import CLASSES, State
+from dask_strata.learning.train.state import CLASSES, TrainingState
 
 
-def gather_rows(embeddings: Tensor, batch: Batch, group: Group) -> tuple[Tensor, Tensor, Tensor]:
+def gather_rows(
+    embeddings: Tensor, batch: Minibatch, group: Group
+) -> tuple[Tensor, Tensor, Tensor]:
     """Return the embeddings, labels and weights of all ranks' rows, in one collective."""
     if group.size == 1:
         return embeddings, batch.labels.long(), batch.weights
     message = torch.cat([embeddings.view(torch.int32), batch.cells[:, -2:]], 1)
-    rows = Batch(group.gather(message).flatten(0, 1), None)
+    rows = Minibatch(group.gather(message).flatten(0, 1), None)
     return rows.cells[:, :-2].view(torch.float32).contiguous(), rows.labels.long(), rows.weights
 
 
@@ -45,7 +47,7 @@ class Step:
     """
 
     def __init__(
-        self, network: Network, recipe: Recipe, state: State, group: Group, steps_done: int
+        self, network: Network, recipe: Recipe, state: TrainingState, group: Group, steps_done: int
     ) -> None:
         self._network, self._recipe, self._state, self._group = network, recipe, state, group
         device = network.device
@@ -62,7 +64,7 @@ class Step:
         self._n_classes = state.stop - state.start
         self._n_drawn = math.ceil(recipe.sample_rate * self._n_classes)
 
-    def __call__(self, batch: Batch) -> None:
+    def __call__(self, batch: Minibatch) -> None:
         self._count += 1
         self._adamw.step.copy_(self._count)
         if batch.bags is not None:
@@ -129,10 +131,10 @@ class Step:
             at += own.numel()
         self._adamw.update(self._state.vectors, flat[at:], slice(None))
 
-    def _train_table(self, name: str, batch: Batch, gradient: Tensor) -> None:
+    def _train_table(self, name: str, batch: Minibatch, gradient: Tensor) -> None:
         if name == "sparse" and batch.bags is not None:
             rows, sums = sparse_gradient(batch.bags, gradient.contiguous(), self._group)
         else:
-            levels = self._network.levels(batch)
-            rows, sums = category_gradient(levels, gradient.contiguous(), self._group)
+            read = self._network.category_rows(batch)
+            rows, sums = category_gradient(read, gradient.contiguous(), self._group)
         self._adamw.update(self._state.tables[name], sums, rows)

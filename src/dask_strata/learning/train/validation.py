@@ -12,14 +12,14 @@ from itertools import islice
 import numpy as np
 import torch
 
-from dask_strata.learning.data.batches import Layout, epoch_batches
+from dask_strata.learning.data.batches import EpochLayout, epoch_batches
 from dask_strata.learning.data.rows import UNKNOWN_CLASS, Buckets, Rows
-from dask_strata.learning.nn.metrics import Counts, Scores
+from dask_strata.learning.nn.metrics import MetricCounts, Scores
 from dask_strata.learning.nn.network import Network
 from dask_strata.learning.runtime.group import Group
 from dask_strata.learning.train.budget import Budget
 from dask_strata.learning.train.recipe import Recipe
-from dask_strata.learning.train.state import CLASSES, State
+from dask_strata.learning.train.state import CLASSES, TrainingState
 from dask_strata.learning.train.step import gather_rows
 from dask_strata.learning.train.timekeeper import Timekeeper
 
@@ -38,11 +38,11 @@ class Validation:
     """
 
     def __init__(
-        self, network: Network, recipe: Recipe, rows: Buckets, epoch: Layout, group: Group
+        self, network: Network, recipe: Recipe, rows: Buckets, epoch: EpochLayout, group: Group
     ) -> None:
         self._network, self._rows, self._group = network, rows, group
         (sizes,) = group.pool(sum(rows.sizes))
-        self._layout = Layout.of(sizes, max(recipe.batch_size, 256))
+        self._layout = EpochLayout.of(sizes, max(recipe.batch_size, 256))
         self._n_batches = self._layout.steps if sum(sizes) else 0
         self._batch_cost = _cost_in_steps(network, recipe, self._layout.slots * group.size)
         least = math.ceil(self._n_batches * self._batch_cost / _SHARE_OF_STEPS)
@@ -54,7 +54,7 @@ class Validation:
         guess = self._affordable(budget, clock) * self._batch_cost * budget.step_seconds
         return clock.latest.get("validation", guess)
 
-    def count(self, state: State, budget: Budget, clock: Timekeeper) -> Counts | None:
+    def count(self, state: TrainingState, budget: Budget, clock: Timekeeper) -> MetricCounts | None:
         """Validate the latest model, unless there are no rows or there is no time."""
         n_batches = self._affordable(budget, clock)
         if not n_batches or self.seconds(budget, clock) > clock.left + _OVERRUN_SECONDS:
@@ -62,7 +62,7 @@ class Validation:
         self._n_batches = n_batches
         network, group, device = self._network, self._group, self._group.device
         n_classes, weights = network.shape.n_classes, state.latest
-        counts = Counts(n_classes, np.array([UNKNOWN_CLASS]), device)
+        counts = MetricCounts(n_classes, np.array([UNKNOWN_CLASS]), device)
         nothing = Rows.none(network.shape)
         batches = epoch_batches(self._rows, nothing, self._layout, [group.rank], device)
         for batch in islice(batches, n_batches):
