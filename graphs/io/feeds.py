@@ -55,8 +55,7 @@ class Pass:
         device = run.task_device(self.device_setting, data_on_gpu=on_device)
         with reusing_memory(), gpu_memory_advice(_ADVICE) if device == "cuda" else nullcontext():
             partition = replace(piece.read(self.wanted, device), number=number, device=device)
-            if start is not None:
-                partition.frame.index = pd.RangeIndex(start, start + partition.n_rows)
+            partition = partition if start is None else partition.numbered(start)
             for offset, (name, column) in enumerate(zip(self.attached, values, strict=True)):
                 partition = partition.with_column(len(self.wanted.schema) + offset, name, column)
             return self.function(partition, *self.args)

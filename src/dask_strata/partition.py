@@ -4,16 +4,18 @@ A column that a partition does not hold is missing in all of its rows. An unstor
 sparse matrix is zero.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from dask_strata.device import Device, on_gpu, to_host
-from dask_strata.errors import InvalidValueError, UnknownColumnError, listing
+from dask_strata.errors import InvalidTypeError, InvalidValueError, UnknownColumnError, listing
 
 Positions = NDArray[np.int64]
 
@@ -120,45 +122,111 @@ class Selection:
         return cls(source.take(positions), slots)
 
 
-def _no_positions() -> Positions:
-    return np.empty(0, np.int64)
+@dataclass(eq=False)
+class ArrowColumns:
+    """Columns as a file gave them. They become a pandas frame only if someone asks for one."""
+
+    arrays: Sequence[pa.ChunkedArray]
+    columns: pd.Index
+    #: Their dtypes in the frame.
+    dtypes: NDArray[np.object_]
+    index: pd.RangeIndex
+
+    def values(self, local: int) -> Any:
+        """One column in its dtype, sharing Arrow's memory where that can be done."""
+        array, dtype = self.arrays[local], self.dtypes[local]
+        return array.to_numpy() if isinstance(dtype, np.dtype) else dtype.__from_arrow__(array)
+
+    @cached_property
+    def frame(self) -> pd.DataFrame:
+        return framed([self.values(i) for i in range(len(self.arrays))], self.columns, self.index)
 
 
 @dataclass(frozen=True, eq=False)
 class Partition:
     """Some rows. Positions refer to the schema of the pass, and need not be in order."""
 
-    #: A pandas or cuDF frame. It has the rows' index even where it has no columns.
-    frame: Any
+    #: `ArrowColumns`, or a pandas or cuDF frame. It has the rows' index even without columns.
+    table: Any
     frame_positions: Positions
     #: Rows by features, of one dtype: NumPy or CuPy, or a CSR or CSC matrix without duplicates.
     matrix: Any = None
-    matrix_positions: Positions = field(default_factory=_no_positions)
+    matrix_positions: Positions = field(default_factory=lambda: np.empty(0, np.int64))
     #: The partition's place in its dataset, and the device that its task computes on.
     number: int = 0
     device: Device = "cpu"
 
     @property
     def n_rows(self) -> int:
-        return len(self.frame.index)
+        return len(self.table.index)
+
+    @property
+    def is_arrow(self) -> bool:
+        return isinstance(self.table, ArrowColumns)
+
+    @property
+    def frame(self) -> Any:
+        """The table as a pandas or cuDF frame."""
+        return self.table.frame if self.is_arrow else self.table
 
     def column(self, position: int) -> Any:
         """One column as a series, or None if this partition lacks it."""
-        for local in np.flatnonzero(self.frame_positions == position):
-            return self.frame.iloc[:, int(local)]
-        for local in np.flatnonzero(self.matrix_positions == position):
-            values = self.matrix[:, int(local) : int(local) + 1]
+        for local in np.flatnonzero(self.frame_positions == position).tolist():
+            if self.is_arrow:
+                return pd.Series(self.table.values(local), self.table.index, copy=False)
+            return self.table.iloc[:, local]
+        for local in np.flatnonzero(self.matrix_positions == position).tolist():
+            values = self.matrix[:, local : local + 1]
             values = values.toarray() if is_sparse(values) else values
-            return pd.Series(to_host(values)[:, 0], index=to_host(self.frame).index)
+            return pd.Series(to_host(values)[:, 0], index=to_host(self.table.index))
         return None
+
+    def arrow(self, position: int) -> pa.ChunkedArray | pa.Array | None:
+        """One column in Arrow, on the host, or None if this partition lacks it.
+
+        A categorical comes as a dictionary array. A missing float may be null or NaN.
+        """
+        for local in np.flatnonzero(self.frame_positions == position) if self.is_arrow else ():
+            return self.table.arrays[local]
+        series = self.column(position)
+        try:
+            return None if series is None else to_arrow(series)
+        except (pa.ArrowException, OverflowError, TypeError) as error:
+            raise InvalidTypeError(
+                f"Column {series.name!r} must hold values of one plain type: {error}"
+            ) from error
+
+    def numbered(self, start: int) -> Self:
+        """A copy whose rows are numbered from `start`."""
+        table = replace(self.table) if self.is_arrow else self.table.copy(deep=False)
+        table.index = pd.RangeIndex(start, start + self.n_rows)
+        return replace(self, table=table)
 
     def with_column(self, position: int, name: Hashable, values: Any) -> Self:
         """A copy with `values` added to the frame, row for row."""
-        return replace(
-            self,
-            frame=with_column(self.frame, values, name),
-            frame_positions=np.append(self.frame_positions, position),
-        )
+        table = with_column(self.frame, values, name)
+        return replace(self, table=table, frame_positions=np.append(self.frame_positions, position))
+
+
+def framed(arrays: Sequence[Any], names: pd.Index, index: pd.Index) -> pd.DataFrame:
+    """A frame of `arrays`, which are not copied."""
+    frame = pd.DataFrame(dict(enumerate(arrays)), index, copy=False)
+    frame.columns = names
+    return frame
+
+
+def to_arrow(series: Any) -> pa.ChunkedArray | pa.Array:
+    """A pandas or cuDF series in Arrow, with nulls for what pandas takes as missing."""
+    if on_gpu(series):
+        return series.to_arrow()
+    if isinstance(series.dtype, pd.SparseDtype):
+        series = series.sparse.to_dense()
+    if isinstance(series.dtype, np.dtype) and not series.dtype.isnative:
+        series = series.astype(series.dtype.newbyteorder())
+    try:
+        return pa.array(series, from_pandas=True)
+    except OverflowError:
+        return pa.array(series, pa.uint64(), from_pandas=True)
 
 
 def with_column(frame: Any, values: Any, name: Hashable) -> Any:

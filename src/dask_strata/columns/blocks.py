@@ -13,12 +13,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from dask_strata.columns import types
 from dask_strata.columns.ragged import Flags, Ints
 from dask_strata.device import array_module, on_gpu
-from dask_strata.partition import Partition, is_sparse
+from dask_strata.partition import Partition, is_sparse, to_arrow
 from dask_strata.sketches.cuda import runtime
 
 # A CPU block's scratch arrays should stay in cache. A GPU wants few launches, but sorts short
@@ -46,7 +45,7 @@ class Block:
     values: Any
     offsets: Ints
     n_rows: int
-    #: Which values are null, or None.
+    #: Which values are null, or None. What `values` holds in their place means nothing.
     nulls: Any = None
     #: The row of each value of a sparse block. In other rows, the column is zero.
     rows: Any = None
@@ -87,7 +86,7 @@ def blocks_of(partition: Partition, wanted: Flags, *, singly: bool = False) -> I
         size = min(max(size, _GPU_SORTED_VALUES), _GPU_VALUES)
     local = _chosen(partition.frame_positions, wanted)
     if len(local):
-        yield from _frame_blocks(partition, local, 1 if singly else size)
+        yield from _table_blocks(partition, local, 1 if singly else size)
     local = _chosen(partition.matrix_positions, wanted)
     if len(local):
         matrix = partition.matrix
@@ -96,28 +95,52 @@ def blocks_of(partition: Partition, wanted: Flags, *, singly: bool = False) -> I
         yield from split(matrix, partition.matrix_positions[local], size)
 
 
+def block_at(partition: Partition, position: int) -> Block:
+    """One column as a dense block. If the partition lacks it, it is all null and of type NULL."""
+    if partition.is_arrow and position in partition.frame_positions:
+        return arrow_block([partition.arrow(position)], np.array([position]))
+    if (series := partition.column(position)) is None:
+        return arrow_block([pa.nulls(partition.n_rows)], np.array([position]))
+    return column_block(series, position)
+
+
+def arrow_block(columns: Sequence[Any], positions: Ints) -> Block:
+    """Arrow columns of one type as one block, which is a view if there is just one chunk."""
+    chunks = [chunk for column in columns for chunk in getattr(column, "chunks", [column])]
+    type_, values, nulls = _from_arrow(pa.chunked_array(chunks, columns[0].type))
+    n_rows = len(columns[0])
+    return Block(positions, type_, values, np.arange(len(columns) + 1) * n_rows, n_rows, nulls)
+
+
 def _chosen(positions: Ints, wanted: Flags) -> Ints:
     inside = np.flatnonzero(positions < len(wanted))
     return inside[wanted[positions[inside]]]
 
 
-def _frame_blocks(partition: Partition, local: Ints, size: int) -> Iterator[Block]:
-    frame, positions = partition.frame, partition.frame_positions
-    width = max(1, size // max(len(frame), 1))
-    for_gpu = partition.device == "cuda" or on_gpu(frame)
+def _table_blocks(partition: Partition, local: Ints, size: int) -> Iterator[Block]:
+    table, positions, n_rows = partition.table, partition.frame_positions, partition.n_rows
+    width = max(1, size // max(n_rows, 1))
+    for_gpu = partition.device == "cuda" or on_gpu(table)
     joined = runtime.current().joined if for_gpu else np.concatenate
-    is_short = len(frame) < _SHORT_ROWS and not on_gpu(frame)
+    is_short = n_rows < _SHORT_ROWS and not on_gpu(table)
     # Going through all the columns once is several times faster than `iloc` for each.
-    all_series = cache(lambda: [series for _, series in frame.items()])
-    codes, dtypes = pd.factorize(frame.dtypes.to_numpy()[local])
+    all_series = cache(lambda: [series for _, series in table.items()])
+    codes, dtypes = pd.factorize(np.asarray(table.dtypes)[local])
     for code, dtype in enumerate(dtypes):
         alike = local[codes == code]
         for group in np.split(alike, range(width, len(alike), width)):
-            singles = (column_block(all_series()[i], positions[i]) for i in group)
+            singles = (
+                arrow_block([table.arrays[i]], positions[[i]])
+                if partition.is_arrow
+                else column_block(all_series()[i], positions[i])
+                for i in group
+            )
             if len(group) == 1 or not types.is_ordered(dtype):
                 yield from singles
+            elif partition.is_arrow and (is_short or not for_gpu):
+                yield arrow_block([table.arrays[i] for i in group], positions[group])
             elif is_short and isinstance(dtype, np.dtype):
-                yield from _dense_blocks(frame.iloc[:, group].to_numpy(), positions[group], size)
+                yield from _dense_blocks(table.iloc[:, group].to_numpy(), positions[group], size)
             else:
                 yield _stacked(list(singles), joined)
 
@@ -218,7 +241,7 @@ def _from_objects(series: pd.Series) -> tuple[str, Any, Any]:
     kinds = {_kind_of_object(each) for each in set(map(type, series.dropna()))}
     try:
         if kinds <= {"number"} or kinds in ({"date"}, {"time"}):
-            return _from_arrow(_arrow_of(series))
+            return _from_arrow(to_arrow(series))
         if kinds <= {"date", "moment"} or kinds == {"duration"}:
             # Arrow would drop nanoseconds, and the time of a datetime that stands among dates.
             convert = pd.to_timedelta if "duration" in kinds else pd.to_datetime
@@ -232,34 +255,44 @@ def _kind_of_object(class_: type) -> str:
     return next((kind for kind, bases in _OBJECT_KINDS if issubclass(class_, bases)), types.OTHER)
 
 
-def _arrow_of(series: pd.Series) -> Any:
-    try:
-        return pa.array(series, from_pandas=True)
-    except OverflowError:
-        return pa.array(series, pa.uint64(), from_pandas=True)
-
-
 def _from_arrow(array: Any) -> tuple[str, Any, Any]:
-    array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
     type_ = types.of_arrow(array.type)
     if type_ in (types.NULL, types.OTHER):
         return _unordered(len(array), type_)
+    if isinstance(array, pa.ChunkedArray):
+        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     family = types.family(type_)
-    nulls = array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None
+    if family == "float":
+        # Parsing gives a decimal's nearest float64, which Arrow's direct cast does not promise.
+        array = array.cast(pa.string()).cast(type_) if pa.types.is_decimal(array.type) else array
+        return _from_array(array.to_numpy(zero_copy_only=False))
+    nulls = ~_bits(array, 0) if array.null_count else None
+    if family == "bool":
+        return type_, _bits(array, 1).astype(np.int32), nulls
     if family == "decimal":
         wide = array.cast(pa.decimal128(array.type.precision, array.type.scale))
-        words = np.frombuffer(wide.buffers()[1] or b"", np.int64)
-        return type_, words[2 * wide.offset : 2 * (wide.offset + len(wide)) : 2].copy(), nulls
-    if pa.types.is_decimal(array.type):
-        # Parsing gives the nearest float64, which Arrow's direct cast does not promise.
-        array = array.cast(pa.string()).cast(pa.float64())
-    elif family == "date":
-        array = array.cast(pa.date32()).view(pa.int32())
-    elif not types.is_number(type_):
-        array = (array.cast(pa.time64("ns")) if family == "time" else array).view(pa.int64())
-    if nulls is not None and family != "float":
-        array = pc.fill_null(array, False if family == "bool" else 0)
-    return type_, _from_array(array.to_numpy(zero_copy_only=False))[1], nulls
+        return type_, _view(wide, "2i8")[:, 0].copy(), nulls
+    if family in ("date", "time"):
+        array = array.cast(pa.date32() if family == "date" else pa.time64("ns"))
+    dtype = type_ if types.is_number(type_) else f"int{array.type.bit_width}"
+    values = _from_array(_view(array, dtype))[1]
+    # Some writers store NaT as its number.
+    if family in ("timestamp", "duration") and values.min(initial=0) == types.LOWEST:
+        nulls = (values == types.LOWEST) | (False if nulls is None else nulls)
+    return type_, values, nulls
+
+
+def _view(array: pa.Array, dtype: str) -> Any:
+    """An array's values in place. Arrow's `to_numpy` would turn integers with nulls into floats."""
+    return np.frombuffer(array.buffers()[1] or b"", dtype, array.offset + len(array))[
+        array.offset :
+    ]
+
+
+def _bits(array: pa.Array, buffer: int) -> Any:
+    packed = np.frombuffer(array.buffers()[buffer] or b"", np.uint8)
+    bits = np.unpackbits(packed, count=array.offset + len(array), bitorder="little")
+    return bits[array.offset :].view(bool)
 
 
 def _from_cudf(series: Any) -> tuple[str, Any, Any]:

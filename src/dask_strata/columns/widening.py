@@ -5,6 +5,7 @@ is an error that names both files.
 """
 
 from collections.abc import Hashable, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,6 +116,7 @@ def pandas_dtype(kind: pa.DataType, *, nulls: bool) -> Any:
     return np.dtype(kind.to_pandas_dtype()) if pa.types.is_floating(kind) else pd.ArrowDtype(kind)
 
 
+@cache
 def arrow_type(dtype: Any) -> pa.DataType:
     """The inverse of `pandas_dtype`."""
     if isinstance(dtype, pd.ArrowDtype):
@@ -142,14 +144,3 @@ def widened(values: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
             raise pa.ArrowInvalid(f"{changed[0]} would be rounded")
         return floats
     return values.cast(kind)
-
-
-def to_pandas(values: pa.ChunkedArray, dtype: Any) -> Any:
-    """`values` as an array of `dtype`, sharing their memory where that can be done."""
-    if not isinstance(dtype, np.dtype):
-        return dtype.__from_arrow__(values)
-    if values.null_count and dtype.kind in "iub":
-        raise pa.ArrowInvalid("it holds nulls, though its file's statistics count none")
-    if values.num_chunks == 1:
-        return values.chunk(0).to_numpy(zero_copy_only=False)
-    return values.to_numpy()

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from dask_strata.columns import types
-from dask_strata.columns.blocks import Block, blocks_of, column_block
+from dask_strata.columns.blocks import Block, block_at, blocks_of
 from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged, offsets_of
 from dask_strata.columns.types import Types
 from dask_strata.device import array_module
@@ -21,14 +21,10 @@ from dask_strata.sketches.table import ENTRY_DTYPES, ULP, TableSummary
 
 def read_weights(partition: Partition, position: int, name: Hashable) -> Any:
     """A column as float64 weights, on the host or the GPU. Any that is not usable is an error."""
-    series = partition.column(position)
-    if series is None:
-        series = pd.Series(np.full(partition.n_rows, np.nan))
-    block = column_block(series)
+    block = block_at(partition, position)
     if types.widen(block.type, "float64") != "float64":
-        raise InvalidTypeError(
-            f"The weights in column {name!r} must be numbers, not {series.dtype}."
-        )
+        dtype = partition.column(position).dtype
+        raise InvalidTypeError(f"The weights in column {name!r} must be numbers, not {dtype}.")
     xp = array_module(block.values)
     weights = block.values if block.type == types.NULL else block.converted("float64").values
     weights = weights.astype(xp.float64, copy=False)

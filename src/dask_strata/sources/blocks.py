@@ -12,13 +12,14 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import pyarrow as pa
 
-from dask_strata.columns.widening import ColumnType, plain_type
+from dask_strata.columns.widening import TEXT, ColumnType
 from dask_strata.errors import InvalidValueError, listing
 from dask_strata.index.feature_set import FeatureSet
 from dask_strata.partition import Positions, name_index
 from dask_strata.sources.files import File
 
 PARTITION_SIZE = 64 * 2**20
+_HIVE_TYPES = {int: pa.int64(), str: TEXT}
 
 
 class Span(Protocol):
@@ -80,18 +81,15 @@ def table_block(file: File, columns: Mapping[str, ColumnType], spans: Sequence[S
 
 
 def with_hive(file: File, columns: Mapping[str, ColumnType]) -> dict[str, ColumnType]:
-    hive = {
-        name: ColumnType(plain_type(values.type), bool(values.null_count))
-        for name, values in hive_columns(file, 1).items()
-    }
+    hive = {name: ColumnType(_HIVE_TYPES[kind], value is None) for name, value, kind in file.hive}
     return {**columns, **hive}
 
 
-def hive_columns(file: File, n_rows: int) -> dict[str, pa.ChunkedArray]:
-    types = {int: pa.int64(), str: pa.large_string()}
+def hive_columns(file: File, n_rows: int, names: Sequence[str]) -> dict[str, pa.ChunkedArray]:
     return {
-        name: pa.chunked_array([pa.repeat(pa.scalar(value, types[kind]), n_rows)])
+        name: pa.chunked_array([pa.repeat(pa.scalar(value, _HIVE_TYPES[kind]), n_rows)])
         for name, value, kind in file.hive
+        if name in names
     }
 
 

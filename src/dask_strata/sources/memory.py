@@ -12,7 +12,7 @@ import pandas as pd
 
 from dask_strata.device import Device, on_gpu
 from dask_strata.errors import InvalidTypeError, InvalidValueError
-from dask_strata.partition import Partition, Schema, Selection, is_sparse
+from dask_strata.partition import Partition, Schema, Selection, framed, is_sparse
 from dask_strata.sources.base import Source
 
 _CPU_VALUES = 2**22
@@ -71,8 +71,7 @@ def _columns(frame: Any, local: Any) -> Any:
     """Some columns of a frame. Unlike `iloc`, this copies no values in pandas 2."""
     if on_gpu(frame):
         return frame.iloc[:, local.tolist()]
-    columns = {i: frame.iloc[:, i].array for i in local}
-    return pd.DataFrame(columns, frame.index, copy=False).set_axis(frame.columns[local], axis=1)
+    return framed([frame.iloc[:, i].array for i in local], frame.columns[local], frame.index)
 
 
 def as_matrix(data: Any) -> Any:

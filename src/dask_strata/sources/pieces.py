@@ -1,7 +1,7 @@
 """Partitions of files: spans, placed in the dataset's schema through the row feature index."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ import pyarrow as pa
 from dask_strata.columns import widening
 from dask_strata.device import Device
 from dask_strata.errors import InvalidValueError
-from dask_strata.partition import Partition, Positions, Selection, is_sparse
+from dask_strata.partition import ArrowColumns, Partition, Positions, Selection, is_sparse
 from dask_strata.sources import cudf_parquet
 from dask_strata.sources.blocks import MatrixSpan, Span, hive_columns
 from dask_strata.sources.parquet import RowGroups
@@ -36,6 +36,12 @@ class Placement:
         steps = np.frombuffer(zlib.decompress(self.packed), "<i4")
         return np.take(wanted.slots, np.cumsum(steps))
 
+    def wanted(self, wanted: Selection) -> dict[Any, int]:
+        """The names of the wanted columns, each with its position in the schema of the pass."""
+        slots = self.slots(wanted)
+        slots = slots[slots >= 0]
+        return dict(zip(wanted.schema.names[slots], slots.tolist(), strict=True))
+
 
 @dataclass(frozen=True)
 class PlacedSpan:
@@ -58,59 +64,48 @@ class FilePiece:
     def read(self, wanted: Selection, device: Device) -> Partition:
         if device == "cuda" and (on_device := self._on_gpu(wanted)):
             return on_device
-        tables = [self._table(placed, wanted, device) for placed in self.spans]
-        positions = np.array(sorted(set().union(*tables)), np.int64)
-        arrays = [self._column(tables, position, wanted) for position in positions.tolist()]
-        frame = pd.DataFrame(dict(enumerate(arrays)), pd.RangeIndex(self.n_rows), copy=False)
-        frame.columns = wanted.schema.names[positions]
-        return Partition(frame, positions, *self._matrix(self.spans[0], wanted))
+        # Small files mostly have the same columns, so those are looked up once.
+        placements = {placed.columns for placed in self.spans if placed.span.n_rows}
+        slots = {placement: placement.wanted(wanted) for placement in placements}
+        positions = np.array(sorted({s for own in slots.values() for s in own.values()}), np.int64)
+        names, dtypes = wanted.schema.names[positions], wanted.schema.dtypes[positions]
+        kinds = dict(zip(names, map(widening.arrow_type, dtypes), strict=True))
+        tables = [
+            _read(each.span, list(slots.get(each.columns, ())), device) for each in self.spans
+        ]
+        arrays = [
+            self._column(tables, name, kind, dtype)
+            for (name, kind), dtype in zip(kinds.items(), dtypes, strict=True)
+        ]
+        table = ArrowColumns(arrays, names, dtypes, pd.RangeIndex(self.n_rows))
+        return Partition(table, positions, *self._matrix(self.spans[0], wanted))
 
     def _on_gpu(self, wanted: Selection) -> Partition | None:
         """The partition read by cuDF, if it is one span of Parquet that needs no widening."""
         [placed, *others] = self.spans
         if others or not isinstance(placed.span, RowGroups):
             return None
-        slots = placed.columns.slots(wanted)
-        schema = wanted.schema.take(slots[slots >= 0])
+        positions = np.fromiter(placed.columns.wanted(wanted).values(), np.int64)
+        schema = wanted.schema.take(positions)
         if not self.widened.keys().isdisjoint(schema.names):
             return None
         frame = cudf_parquet.read(placed.span, schema)
-        return None if frame is None else Partition(frame, slots[slots >= 0])
+        return None if frame is None else Partition(frame, positions)
 
-    def _table(
-        self, placed: PlacedSpan, wanted: Selection, device: Device
-    ) -> dict[int, pa.ChunkedArray]:
-        """The wanted columns of one span, by position, in the schema's types."""
-        span, file, slots = placed.span, placed.span.file, placed.columns.slots(wanted)
-        if device == "cuda" and isinstance(span, RowGroups):
-            # A GPU worker has one thread, and the host's cores would otherwise be idle.
-            span = replace(span, threaded=True)
-        slots = slots[slots >= 0] if span.n_rows else slots[:0]
-        names = wanted.schema.names[slots].tolist()
-        columns = hive_columns(file, span.n_rows) if names else {}
-        if stored := [name for name in names if name not in columns]:
-            with file.reading():
-                columns = {**span.read_table(stored), **columns}
-        table = {}
-        for slot, name in zip(slots.tolist(), names, strict=True):
-            if len(columns.get(name, ())) != span.n_rows:
-                raise file.changed()
-            kind = widening.arrow_type(wanted.schema.dtypes[slot])
-            try:
-                table[slot] = widening.widened(columns[name], kind)
-            except pa.ArrowException as error:
-                raise self._lossy(span, name, columns[name].type, error) from error
-        return table
-
-    def _column(self, tables: Sequence[Mapping[int, Any]], slot: int, wanted: Selection) -> Any:
-        dtype = wanted.schema.dtypes[slot]
-        kind = widening.arrow_type(dtype)
+    def _column(self, tables: Sequence[Any], name: str, kind: pa.DataType, dtype: Any) -> Any:
+        """One column of all the spans, in the schema's type."""
+        may_be_null = not isinstance(dtype, np.dtype) or dtype.kind not in "iub"
         chunks: list[pa.Array] = []
         for placed, table in zip(self.spans, tables, strict=True):
-            chunks += table[slot].chunks if slot in table else [pa.nulls(placed.span.n_rows, kind)]
-            if isinstance(dtype, np.dtype) and dtype.kind in "iub" and chunks[-1].null_count:
-                raise placed.span.file.changed()
-        return widening.to_pandas(pa.chunked_array(chunks, kind), dtype)
+            span = placed.span
+            values = table[name] if name in table else pa.chunked_array([pa.nulls(span.n_rows)])
+            if values.null_count and not may_be_null:
+                raise span.file.changed()
+            try:
+                chunks += widening.widened(values, kind).chunks
+            except pa.ArrowException as error:
+                raise self._lossy(span, name, values.type, error) from error
+        return pa.chunked_array(chunks, kind)
 
     def _matrix(self, placed: PlacedSpan, wanted: Selection) -> tuple[Any, Positions]:
         slots = placed.matrix.slots(wanted) if placed.matrix else np.empty(0, np.int64)
@@ -139,3 +134,17 @@ class FilePiece:
             f"{subject} is {own} in {span.file.name} but {' and '.join(others)}, and no type holds "
             f"all their values: {cause}. Give the files one type."
         )
+
+
+def _read(span: Span, names: Sequence[str], device: Device) -> dict[str, pa.ChunkedArray]:
+    """Some columns of a span and of its hive folders, in the file's own types."""
+    if device == "cuda" and isinstance(span, RowGroups):
+        # A GPU worker has few threads, and the host's cores would otherwise be idle.
+        span = replace(span, threaded=True)
+    columns = hive_columns(span.file, span.n_rows, names)
+    if stored := [name for name in names if name not in columns]:
+        with span.file.reading():
+            columns = {**span.read_table(stored), **columns}
+    if any(len(columns.get(name, ())) != span.n_rows for name in names):
+        raise span.file.changed()
+    return columns

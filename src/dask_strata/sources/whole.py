@@ -10,7 +10,7 @@ import scipy.sparse
 from dask_strata.device import to_host
 from dask_strata.errors import TooLargeError
 from dask_strata.index.row_features import RowFeatureIndex
-from dask_strata.partition import Partition, Schema, is_sparse
+from dask_strata.partition import Partition, Schema, framed, is_sparse
 
 _MOST_MISSING = 2**24
 
@@ -29,7 +29,7 @@ def empty_frame(schema: Schema) -> pd.DataFrame:
     """A frame of no rows, with the dtypes that `as_frame` gives."""
     dtypes = _frame_dtypes(schema)
     empty = {dtype: _missing(dtype, 0) for dtype in set(dtypes)}
-    return _framed([empty[dtype] for dtype in dtypes], schema, pd.RangeIndex(0))
+    return framed([empty[dtype] for dtype in dtypes], schema.names, pd.RangeIndex(0))
 
 
 def as_frame(partition: Partition, schema: Schema) -> pd.DataFrame:
@@ -52,7 +52,7 @@ def as_frame(partition: Partition, schema: Schema) -> pd.DataFrame:
         arrays[i] if i in arrays else _missing(dtype, partition.n_rows)
         for i, dtype in enumerate(dtypes)
     ]
-    return _framed(columns, schema, frame.index)
+    return framed(columns, schema.names, frame.index)
 
 
 def as_named_matrix(partition: Partition, schema: Schema) -> tuple[Any, pd.Index]:
@@ -82,9 +82,3 @@ def _columns(matrix: Any, schema: Schema) -> list[Any]:
 
 def _missing(dtype: Any, n_rows: int) -> Any:
     return pd.Series(index=pd.RangeIndex(n_rows), dtype=dtype).array
-
-
-def _framed(arrays: list[Any], schema: Schema, index: pd.Index) -> pd.DataFrame:
-    frame = pd.DataFrame(dict(enumerate(arrays)), index, copy=False)
-    frame.columns = schema.names
-    return frame

@@ -138,11 +138,12 @@ def _sparse_sums(
 
 def _nbytes(partition: Partition) -> int:
     """Dask's own estimate samples at random, but a partition that is read again must not differ."""
-    frame, matrix = partition.frame, partition.matrix
+    frame, matrix = partition.table, partition.matrix
     objects = sum(dtype == np.dtype(object) for dtype in frame.dtypes) * partition.n_rows
     arrays: Any = [matrix.data, matrix.indices] if is_sparse(matrix) else [matrix]
     matrix_bytes = sum(array.nbytes for array in arrays if array is not None)
-    return int(frame.memory_usage().sum() + _OBJECT_BYTES * objects + matrix_bytes)
+    sizes = [array.nbytes for array in frame.arrays] if partition.is_arrow else frame.memory_usage()
+    return int(sum(sizes) + _OBJECT_BYTES * objects + matrix_bytes)
 
 
 def combine(parts: Sequence[DataSurvey]) -> DataSurvey:

@@ -102,7 +102,7 @@ def prediction_frame(
     partition: Partition, model: Model, layout: FeatureLayout, keep: Mapping[int, pd.Series], k: int
 ) -> pd.DataFrame:
     """The columns at the positions in `keep`, like its empty series, and then the top `k`."""
-    index = to_host(partition.frame.index)
+    index = to_host(partition.table.index)
     columns: dict[Hashable, Any] = {}
     for position, like in keep.items():
         column = partition.column(position)

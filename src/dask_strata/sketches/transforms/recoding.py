@@ -4,6 +4,7 @@ Results stay where the data was: on the host or on the GPU, dense or sparse.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,14 +33,13 @@ class Recoding:
     def __call__(self, partition: Partition) -> Partition:
         frame, frame_positions = self._frame(partition)
         matrix = None if partition.matrix is None else self._matrix(partition)
-        return replace(partition, frame=frame, frame_positions=frame_positions, matrix=matrix)
+        return replace(partition, table=frame, frame_positions=frame_positions, matrix=matrix)
 
     def _frame(self, partition: Partition) -> tuple[Any, Ints]:
-        frame, numbers = partition.frame, self.numbers[partition.frame_positions]
+        frame, numbers = partition.table, self.numbers[partition.frame_positions]
         columns = {
-            int(position): frame.iloc[:, int(local)].reset_index(drop=True).copy()
-            for local, position in enumerate(partition.frame_positions)
-            if numbers[local] == UNFITTED
+            position: partition.column(position).reset_index(drop=True).copy()
+            for position in partition.frame_positions[numbers == UNFITTED].tolist()
         }
         fitted = np.flatnonzero((self.numbers != UNFITTED) & ~self.schema.in_matrix)
         position_of = dict(zip(self.numbers[fitted].tolist(), fitted.tolist(), strict=True))
@@ -56,7 +56,8 @@ class Recoding:
         if not columns:
             return frame, partition.frame_positions
         # cuDF never copies here, and refuses to be told so.
-        result = type(frame)(dict(sorted(columns.items())), copy=None if on_gpu(frame) else False)
+        make = type(frame) if on_gpu(frame) else partial(pd.DataFrame, copy=False)
+        result = make(dict(sorted(columns.items())))
         result.index = frame.index
         return result, np.array(sorted(columns), np.int64)
 
