@@ -11,7 +11,7 @@ from dask_strata.columns import types
 from dask_strata.columns.ragged import Floats, Ints
 from dask_strata.columns.types import Keys
 from dask_strata.graphs import run
-from dask_strata.graphs.io.feeds import SourceFeed
+from dask_strata.graphs.io.feeds import Feed
 from dask_strata.graphs.sketching import Weighted
 from dask_strata.sketches.cpu import held
 
@@ -26,7 +26,7 @@ _COST_OF_PASSES = 3
 def held_quantiles(data: Weighted, q: Floats, method: str, nonzero: bool) -> dict[int, Keys | None]:
     """The answers of the columns that one read suits, with None for one without values."""
     feed = data.feed
-    if data.weighted or not isinstance(feed, SourceFeed) or not (groups := _groups(feed)):
+    if data.weighted or not (groups := _groups(feed)):
         return {}
     names = [data.names[group] for group in groups]
     layer = feed.map_columns("exact_columns", names, held.quantiles, q, method, nonzero)
@@ -35,12 +35,13 @@ def held_quantiles(data: Weighted, q: Floats, method: str, nonzero: bool) -> dic
     return {column: answer.keys for column, answer in placed if answer is not None}
 
 
-def _groups(feed: SourceFeed) -> list[Ints]:
+def _groups(feed: Feed) -> list[Ints]:
     """The columns of each task, or no task if passes would be quicker."""
-    n_rows, reads = sum(feed.row_counts()), feed.source.column_reads
+    source = feed.source
     # Every task would be sent all the data that is in the client's memory.
-    if not reads or (feed.source.index is None and run.current_client()):
+    if not source or not source.column_reads or (source.index is None and run.current_client()):
         return []
+    n_rows, reads = sum(feed.row_counts()), source.column_reads
     threads, memory = run.capacity()
     budget = min(HELD_BYTES, memory / 4)
     declared = types.of_dtypes(feed.schema.dtypes)

@@ -8,10 +8,8 @@ import numpy as np
 import pandas as pd
 from distributed.system import MEMORY_LIMIT
 
-from dask_strata.device import to_host
 from dask_strata.graphs import run
-from dask_strata.graphs.io.dask_feeds import ArrayFeed, FrameFeed
-from dask_strata.graphs.io.feeds import Feed, SourceFeed
+from dask_strata.graphs.io.feeds import Feed
 from dask_strata.graphs.io.outputs import gathered, lazy_array
 from dask_strata.graphs.layers import then, tree
 from dask_strata.learning.data.features import FeatureLayout
@@ -21,8 +19,8 @@ from dask_strata.learning.model.tally import MetricTally
 
 
 def labels(model: Model, feed: Feed, layout: FeatureLayout, *, lazy: bool) -> Any:
-    if lazy and not isinstance(feed, ArrayFeed):
-        meta = tasks.no_predictions(model, 1, _no_index(feed))["prediction"]
+    if lazy and not feed.gives_arrays:
+        meta = tasks.no_predictions(model, 1, feed.empty_index)["prediction"]
         return feed.map_frames("predict", tasks.label_series, meta, model, layout)
     layer = feed.map("predict", tasks.labels, model, layout)
     return lazy_array(feed, layer, _no_labels(model)) if lazy else gathered(layer)
@@ -44,8 +42,8 @@ def top_k(
 def probabilities(model: Model, feed: Feed, layout: FeatureLayout, *, lazy: bool) -> Any:
     """Refuses a partition's result that cannot fit in a task, or a whole one that cannot here."""
     most = _task_memory()
-    if isinstance(feed, SourceFeed):
-        tasks.check_probabilities_fit(max(feed.row_counts()), model, most)
+    if feed.source and (counts := feed.known_row_counts):
+        tasks.check_probabilities_fit(max(counts), model, most)
     if not lazy:
         # The blocks and the array that they are joined into are alive together.
         tasks.check_probabilities_fit(sum(feed.row_counts()), model, MEMORY_LIMIT // 3)
@@ -57,7 +55,7 @@ def probabilities(model: Model, feed: Feed, layout: FeatureLayout, *, lazy: bool
 def frame(
     model: Model, feed: Feed, layout: FeatureLayout, keep: Mapping[int, pd.Series], k: int
 ) -> Any:
-    index = _no_index(feed)
+    index = feed.empty_index
     kept = pd.DataFrame({like.name: like for like in keep.values()}).set_axis(index)
     meta = pd.concat([kept, tasks.no_predictions(model, k, index)], axis=1)
     return feed.map_frames("predict", tasks.prediction_frame, meta, model, layout, keep, k)
@@ -74,10 +72,6 @@ def _task_memory() -> int:
     """How large a task's result may be: half of what the smallest worker has."""
     limits = [memory for _, memory in run.worker_sizes()]
     return int(min(limits, default=MEMORY_LIMIT)) // 2
-
-
-def _no_index(feed: Feed) -> pd.Index:
-    return to_host(feed.frame._meta.index) if isinstance(feed, FrameFeed) else pd.RangeIndex(0)
 
 
 def _no_labels(model: Model, *width: int) -> Any:

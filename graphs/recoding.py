@@ -10,12 +10,11 @@ from dask.tokenize import tokenize
 from dask_strata.columns.ragged import Ints
 from dask_strata.device import Device, on_gpu
 from dask_strata.graphs.io import outputs
-from dask_strata.graphs.io.dask_feeds import ArrayFeed, FrameFeed
 from dask_strata.graphs.io.feeds import Feed, SourceFeed
 from dask_strata.partition import Partition, Selection, is_sparse
 from dask_strata.sketches.transforms.recoding import UNFITTED, Recoding, sparse_dtype
-from dask_strata.sources import whole
 from dask_strata.sources.base import Piece, Source
+from dask_strata.sources.frames import as_frame, empty_frame
 
 
 def _frame(partition: Partition, recoding: Recoding, moved: Ints, keep_on_gpu: bool) -> Any:
@@ -23,7 +22,7 @@ def _frame(partition: Partition, recoding: Recoding, moved: Ints, keep_on_gpu: b
     if keep_on_gpu:
         result.frame.columns = recoding.schema.names
         return result.frame
-    return whole.as_frame(result, recoding.schema)
+    return as_frame(result, recoding.schema)
 
 
 def frames(feed: Feed, recoding: Recoding, *, lazy: bool, gpu: bool) -> Any:
@@ -35,12 +34,9 @@ def frames(feed: Feed, recoding: Recoding, *, lazy: bool, gpu: bool) -> Any:
 
 
 def _frame_meta(feed: Feed, recoding: Recoding) -> Any:
-    schema = recoding.schema
-    if not isinstance(feed, FrameFeed):
-        return whole.empty_frame(schema)
-    given = feed.frame._meta
-    if not on_gpu(given):
-        return whole.empty_frame(schema).set_axis(given.index)
+    schema, given = recoding.schema, feed.example
+    if feed.source or not on_gpu(given):
+        return empty_frame(schema).set_axis(feed.empty_index)
     meta = given[list(schema.names)].copy()
     for position in np.flatnonzero(recoding.numbers != UNFITTED):
         meta[schema.names[position]] = pd.Series(dtype=schema.dtypes[position]).array
@@ -56,9 +52,9 @@ def _matrix(partition: Partition, recoding: Recoding) -> Any:
 def matrices(feed: Feed, recoding: Recoding) -> Any:
     """An array or sparse matrix with the feed's columns, which is lazy if the feed's array is."""
     layer = feed.map("transform", _matrix, recoding)
-    if not isinstance(feed, ArrayFeed):
+    if not feed.gives_arrays:
         return outputs.gathered(layer)
-    given, shape, dtype = feed.array._meta, (0, len(feed.schema)), recoding.schema.dtypes[0]
+    given, shape, dtype = feed.example, (0, len(feed.schema)), recoding.schema.dtypes[0]
     meta = (
         type(given)(shape, dtype=sparse_dtype(given, dtype))
         if is_sparse(given)
@@ -85,8 +81,8 @@ class _RecodedPiece:
         return self.recoding.take(positions)(replace(partition, device=device))
 
 
-def source(feed: SourceFeed, recoding: Recoding) -> Source:
-    """A source whose partitions each keep their own features. It has the feed's columns."""
-    pieces = [_RecodedPiece(piece, feed.selection, recoding) for piece in feed.source.pieces]
-    token = tokenize(feed.source.token, recoding)
-    return replace(feed.source, schema=recoding.schema, pieces=pieces, token=token)
+def recoded(source: Source, chosen: Selection, recoding: Recoding) -> Feed:
+    """A feed of the `chosen` columns, whose partitions each keep their own features."""
+    pieces = [_RecodedPiece(piece, chosen, recoding) for piece in source.pieces]
+    token = tokenize(source.token, recoding)
+    return SourceFeed(replace(source, schema=recoding.schema, pieces=pieces, token=token))

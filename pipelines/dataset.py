@@ -15,13 +15,13 @@ from dask.utils import parse_bytes
 
 from dask_strata import checks
 from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
-from dask_strata.graphs.io.dask_feeds import FrameFeed, feed_of
+from dask_strata.graphs.io.dask_feeds import feed_of
 from dask_strata.graphs.io.feeds import Feed, SourceFeed
 from dask_strata.graphs.io.indexing import open_files
 from dask_strata.index.row_features import RowFeatureIndex
 from dask_strata.pipelines.roles import as_names
 from dask_strata.pipelines.views.hook import HtmlView
-from dask_strata.sources import whole
+from dask_strata.sources import frames
 from dask_strata.sources.blocks import PARTITION_SIZE
 from dask_strata.sources.files import File, list_files
 from dask_strata.sources.formats import Reader
@@ -36,7 +36,7 @@ class Dataset(HtmlView):
 
     @property
     def _feed(self) -> Feed:
-        if not isinstance(self._given, Feed):
+        if callable(self._given):
             self._given = self._given()
         return self._given
 
@@ -60,21 +60,11 @@ class Dataset(HtmlView):
 
         For a Dask collection, this may have to compute the length of each partition.
         """
-        feed = self._feed
-        features = feed.schema.names[feed.schema.is_feature]
-        if isinstance(feed, SourceFeed) and feed.source.index is not None:
-            return feed.source.index.select(features)
-        return RowFeatureIndex().append(sum(feed.row_counts()), features)
+        return self._feed.row_features()
 
     def to_dask_dataframe(self) -> Any:
         """The rows as a Dask DataFrame. Features of a sparse matrix become sparse columns."""
-        feed = self._feed
-        if isinstance(feed, FrameFeed):
-            return feed.frame[list(self.columns)]
-        schema = feed.schema
-        if isinstance(feed, SourceFeed):
-            schema = whole.able_to_be_missing(schema, self.index)
-        return feed.map_frames("read", whole.as_frame, whole.empty_frame(schema), schema)
+        return self._feed.to_frame()
 
     def to_matrices(self) -> list[Delayed]:
         """For each partition, a delayed pair of its matrix and the names of that matrix's columns.
@@ -85,11 +75,11 @@ class Dataset(HtmlView):
         if not schema.in_matrix.any():
             raise InvalidTypeError("This dataset has no matrix. Use to_dask_dataframe().")
         feed = self._feed.select(schema.names[schema.in_matrix])
-        layer = feed.map("read_matrix", whole.as_named_matrix, feed.schema)
+        layer = feed.map("read_matrix", frames.as_named_matrix, feed.schema)
         return [layer.delayed(i) for i in range(layer.size)]
 
     def __repr__(self) -> str:
-        if not isinstance(self._given, Feed):
+        if callable(self._given):
             return "<Dataset: files not read yet>"
         return (
             f"<Dataset: {self.npartitions:,} partitions, {len(self.columns):,} columns "

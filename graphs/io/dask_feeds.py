@@ -7,13 +7,15 @@ from typing import Any, Self
 
 import dask
 import numpy as np
+import pandas as pd
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import TaskRef
 from dask.tokenize import tokenize
 
+from dask_strata.device import to_host
 from dask_strata.errors import InvalidValueError
-from dask_strata.graphs.io.feeds import Feed, Inputs, Pass, count_rows
+from dask_strata.graphs.io.feeds import Feed, Inputs, Pass
 from dask_strata.graphs.layers import Layer, constant
 from dask_strata.partition import Schema, Selection, with_column
 from dask_strata.sources.memory import schema_of
@@ -46,7 +48,7 @@ class FrameFeed(Feed):
 
     @cached_property
     def source_schema(self) -> Schema:
-        schema = schema_of(self.frame._meta)
+        schema = schema_of(self.example)
         return replace(schema, is_feature=~schema.names.isin(self.joined))
 
     @property
@@ -57,8 +59,16 @@ class FrameFeed(Feed):
     def divisions(self) -> tuple[Any, ...]:
         return tuple(self.frame.divisions)
 
-    def row_counts(self) -> list[int]:
-        return count_rows(self)
+    @property
+    def example(self) -> Any:
+        return self.frame._meta
+
+    @property
+    def empty_index(self) -> pd.Index:
+        return to_host(self.example.index)
+
+    def to_frame(self) -> Any:
+        return self._chosen_frame().copy()
 
     def attach(self, name: Hashable, values: Any) -> Self:
         import dask.dataframe as dd
@@ -114,22 +124,24 @@ def _apply(frame: Any, shared: Pass) -> Any:
 class ArrayFeed(Feed):
     """An array whose blocks hold whole rows."""
 
+    gives_arrays = True
     array: Any
 
     @cached_property
     def source_schema(self) -> Schema:
-        return schema_of(self.array._meta, self.array.shape[1] if self.array.ndim == 2 else 1)
+        return schema_of(self.example, self.array.shape[1] if self.array.ndim == 2 else 1)
 
     @property
     def npartitions(self) -> int:
         return int(self.array.numblocks[0])
 
     @property
-    def _numbers_rows(self) -> bool:
-        return not np.isnan(self.array.shape[0])
+    def example(self) -> Any:
+        return self.array._meta
 
-    def row_counts(self) -> list[int]:
-        return list(self.array.chunks[0]) if self._numbers_rows else count_rows(self)
+    @property
+    def known_row_counts(self) -> list[int] | None:
+        return None if np.isnan(self.array.shape[0]) else list(self.array.chunks[0])
 
     def attach(self, name: Hashable, values: Any) -> Self:
         if dask.is_dask_collection(values) and hasattr(values, "chunks") and values.ndim == 1:

@@ -8,9 +8,9 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import dask
 import numpy as np
@@ -23,7 +23,9 @@ from dask_strata.device import gpu_memory_advice, on_gpu
 from dask_strata.errors import InvalidValueError
 from dask_strata.graphs import run
 from dask_strata.graphs.layers import Layer, constant, literal, stack
+from dask_strata.index.row_features import RowFeatureIndex
 from dask_strata.partition import Partition, Schema, Selection
+from dask_strata.sources import frames
 from dask_strata.sources.base import Piece, Source
 from dask_strata.sources.memory import MemoryPiece
 
@@ -65,6 +67,10 @@ class Pass:
 class Feed(ABC):
     """Chosen columns of some data, and then any that were attached."""
 
+    #: Whether lazy results with one value a row are Dask arrays, and not series.
+    gives_arrays: ClassVar[bool] = False
+    #: The files or the data in memory, or None for a Dask collection.
+    source: Source | None = None
     #: None chooses every column.
     chosen: pd.Index | None = None
     attached: tuple[tuple[Schema, Inputs], ...] = ()
@@ -78,9 +84,39 @@ class Feed(ABC):
     @abstractmethod
     def npartitions(self) -> int: ...
 
+    @property
     @abstractmethod
+    def example(self) -> Any:
+        """A frame or matrix like the partitions, or None for files. Dask's has no rows."""
+
+    @property
+    def known_row_counts(self) -> list[int] | None:
+        """The rows of each partition, if that can be told without reading any."""
+        return None
+
     def row_counts(self) -> list[int]:
-        """The rows of each partition. For a Dask collection, this may compute it."""
+        """The rows of each partition, counted with as few columns as possible if need be."""
+        bare = replace(self, chosen=self.source_schema.names[:1], attached=())
+        return self.known_row_counts or run.compute(bare.map("count_rows", _n_rows))
+
+    def row_features(self) -> RowFeatureIndex:
+        """Which rows have which of the chosen features."""
+        features = self.schema.names[self.schema.is_feature]
+        if self.source and self.source.index is not None:
+            return self.source.index.select(features)
+        return RowFeatureIndex().append(sum(self.row_counts()), features)
+
+    @property
+    def empty_index(self) -> pd.Index:
+        """An index of no rows, of the kind that lazy results declare."""
+        return pd.RangeIndex(0)
+
+    def to_frame(self) -> Any:
+        """The rows as a Dask frame."""
+        schema = self.schema
+        if self.source and self.source.index is not None:
+            schema = frames.able_to_be_missing(schema, self.source.index)
+        return self.map_frames("read", frames.as_frame, frames.empty_frame(schema), schema)
 
     @abstractmethod
     def _inputs(self) -> tuple[Inputs, Selection]:
@@ -89,7 +125,7 @@ class Feed(ABC):
     @property
     def _numbers_rows(self) -> bool:
         """Whether rows are numbered from 0, for want of an index of their own."""
-        return False
+        return self.known_row_counts is not None
 
     def _starts(self) -> Sequence[int | None]:
         """The number of each partition's first row, or None to keep the data's own index."""
@@ -152,15 +188,27 @@ class Feed(ABC):
         below = [settings, *inputs.below, *(layer for v in extras for layer in v.below)]
         return stack(stage, token, calls, below)
 
+    def map_columns(
+        self, stage: str, groups: Iterable[pd.Index], function: Callable[..., Any], *args: Any
+    ) -> Layer:
+        """A layer of `function(partitions, n_columns, *args)`, one task a group of columns.
+
+        Only a `source` can be read so.
+        """
+        assert self.source
+        pieces = constant(f"{stage}_pieces", self.source.token, self.source.pieces)
+        reads = [self._pass(_itself, (), self.select(names).selection) for names in groups]
+        calls = (
+            (_over_pieces, literal(read), pieces.ref(), function, *map(literal, args))
+            for read in reads
+        )
+        return stack(stage, tokenize(self.source.token, reads, function, args), calls, [pieces])
+
     def map_frames(self, stage: str, function: Callable[..., Any], meta: Any, *args: Any) -> Any:
         """Like `map`, as a Dask frame or series. `function` keeps its partition's index."""
-        return self.frames(self.map(stage, function, *args), meta)
-
-    def frames(self, layer: Layer, meta: Any) -> Any:
-        """A Dask frame or series over `layer`, whose results have this feed's rows and index."""
         import dask.dataframe as dd
 
-        stage = layer.name.rpartition("-")[0]
+        layer = self.map(stage, function, *args)
         return dd.from_graph(dict(layer.graph), meta, self.divisions, layer.keys, stage)
 
     @property
@@ -178,7 +226,7 @@ class Feed(ABC):
 class SourceFeed(Feed):
     """Files, or data in memory."""
 
-    source: Source
+    source: Source = field()
 
     @property
     def source_schema(self) -> Schema:
@@ -188,20 +236,13 @@ class SourceFeed(Feed):
     def npartitions(self) -> int:
         return len(self.source.pieces)
 
-    def row_counts(self) -> list[int]:
-        return [piece.n_rows for piece in self.source.pieces]
+    @property
+    def example(self) -> Any:
+        return self.source.example
 
-    def map_columns(
-        self, stage: str, groups: Iterable[pd.Index], function: Callable[..., Any], *args: Any
-    ) -> Layer:
-        """A layer of `function(partitions, n_columns, *args)`, one task a group of columns."""
-        pieces = constant(f"{stage}_pieces", self.source.token, self.source.pieces)
-        reads = [self._pass(_itself, (), self.select(names).selection) for names in groups]
-        calls = (
-            (_over_pieces, literal(read), pieces.ref(), function, *map(literal, args))
-            for read in reads
-        )
-        return stack(stage, tokenize(self.source.token, reads, function, args), calls, [pieces])
+    @property
+    def known_row_counts(self) -> list[int]:
+        return [piece.n_rows for piece in self.source.pieces]
 
     def _inputs(self) -> tuple[Inputs, Selection]:
         pieces = [literal(piece) for piece in self.source.pieces]
@@ -226,9 +267,3 @@ def _over_pieces(
 
 def _n_rows(partition: Partition) -> int:
     return partition.n_rows
-
-
-def count_rows(feed: Feed) -> list[int]:
-    """Count the rows of each partition by computing it, with as few columns as possible."""
-    bare = replace(feed, chosen=feed.source_schema.names[:1], attached=())
-    return run.compute(bare.map("count_rows", _n_rows))

@@ -9,7 +9,6 @@ import scipy.sparse
 from dask_strata.device import array_module, on_gpu
 from dask_strata.extras import require
 from dask_strata.graphs import run
-from dask_strata.graphs.io.dask_feeds import ArrayFeed, FrameFeed
 from dask_strata.graphs.io.feeds import Feed
 from dask_strata.graphs.layers import Layer
 from dask_strata.partition import is_sparse
@@ -21,10 +20,7 @@ def lazy_array(feed: Feed, layer: Layer, meta: Any) -> Any:
     from dask.highlevelgraph import HighLevelGraph
     from dask.task_spec import Alias
 
-    if isinstance(feed, ArrayFeed):
-        rows = feed.array.chunks[0]
-    else:
-        rows = (np.nan,) * layer.size if isinstance(feed, FrameFeed) else tuple(feed.row_counts())
+    rows = tuple(feed.known_row_counts or (np.nan,) * layer.size)
     stage, _, token = layer.name.rpartition("-")
     name, rest = f"{stage}_block-{token}", (0,) * (meta.ndim - 1)
     blocks = {(name, i, *rest): Alias((name, i, *rest), key) for i, key in enumerate(layer.keys)}

@@ -18,8 +18,6 @@ from dask_strata import storage
 from dask_strata.device import on_gpu
 from dask_strata.errors import InvalidTypeError, InvalidValueError, UnknownColumnError, listing
 from dask_strata.graphs import recoding as graphs
-from dask_strata.graphs.io.dask_feeds import FrameFeed
-from dask_strata.graphs.io.feeds import SourceFeed
 from dask_strata.graphs.sketching import Weighted
 from dask_strata.partition import Schema, name_index
 from dask_strata.pipelines.dataset import Dataset, feed_for, is_lazy
@@ -94,18 +92,17 @@ class Columnwise(HtmlView, OneToOneFeatureMixin, TransformerMixin, BaseEstimator
         X = _checked_array(X, self, min_rows=0)
         feed, lazy = feed_for(X), is_lazy(X)
         schema, coder = feed.schema, coder_for(feed.schema.sparse)
-        from_files = lazy and isinstance(feed, SourceFeed)
-        numbers = self._numbers(schema, from_files)
+        numbers = self._numbers(schema, from_files=lazy and feed.source is not None)
         if not schema.in_matrix.any():
-            gpu = on_gpu(feed.frame._meta if isinstance(feed, FrameFeed) else X)
+            gpu = on_gpu(X if feed.source else feed.example)
             recoding = _recoding(coder, *self._as_fitted(schema, numbers))
             frame = graphs.frames(feed, recoding, lazy=lazy, gpu=gpu)
             if isinstance(X, pd.DataFrame) and isinstance(X.columns, pd.MultiIndex):
                 frame.columns = pd.MultiIndex.from_tuples(frame.columns, names=X.columns.names)
             return frame
         recoding = _recoding(coder, schema, numbers)
-        if from_files and isinstance(feed, SourceFeed):
-            return Dataset(SourceFeed(graphs.source(feed, recoding)))
+        if lazy and feed.source:
+            return Dataset(graphs.recoded(feed.source, feed.selection, recoding))
         return graphs.matrices(feed, recoding)
 
     def _numbers(self, schema: Schema, from_files: bool) -> Any:

@@ -10,13 +10,11 @@ from numpy.typing import NDArray
 from dask_strata import checks
 from dask_strata.device import on_gpu
 from dask_strata.errors import InvalidValueError, UnknownColumnError, listing
-from dask_strata.graphs.io.dask_feeds import ArrayFeed, FrameFeed
-from dask_strata.graphs.io.feeds import Feed, SourceFeed
+from dask_strata.graphs.io.feeds import Feed
 from dask_strata.graphs.training.passes import Labelled
 from dask_strata.learning.data.features import Features
 from dask_strata.pipelines.dataset import feed_for, is_paths, open_dataset
 from dask_strata.pipelines.roles import arrange, feature_names, is_name
-from dask_strata.sources.memory import MemoryPiece
 
 
 def training_data(data: Any, y: Any, sample_weight: Any) -> tuple[Features, Labelled]:
@@ -27,8 +25,7 @@ def training_data(data: Any, y: Any, sample_weight: Any) -> tuple[Features, Labe
         )
     feed, roles = feed_for(data), {"y": y, "sample_weight": sample_weight}
     names = feature_names(feed, roles)
-    held = _held(feed)
-    sample = held if isinstance(feed, SourceFeed) and hasattr(held, "columns") else None
+    sample = feed.example if feed.source and hasattr(feed.example, "columns") else None
     schema = feed.schema.take(feed.schema.positions(names))
     features = Features.of(schema, _lacked_by_some(feed, names), _width(feed), sample)
     feed, positions = arrange(feed, names, roles)
@@ -36,7 +33,7 @@ def training_data(data: Any, y: Any, sample_weight: Any) -> tuple[Features, Labe
 
 
 def _lacked_by_some(feed: Feed, names: pd.Index) -> NDArray[np.bool_]:
-    if not isinstance(feed, SourceFeed) or (index := feed.source.index) is None:
+    if not feed.source or (index := feed.source.index) is None:
         return np.zeros(len(names), bool)
     return np.asarray(index.value_counts().reindex(names) < index.n_rows)
 
@@ -102,12 +99,4 @@ def _width(feed: Feed) -> int | None:
 
 
 def is_on_gpu(feed: Feed) -> bool:
-    return on_gpu(_held(feed))
-
-
-def _held(feed: Feed) -> Any:
-    """What the feed's partitions are like, if they are in memory or come from Dask."""
-    if isinstance(feed, FrameFeed | ArrayFeed):
-        return (feed.frame if isinstance(feed, FrameFeed) else feed.array)._meta
-    piece = feed.source.pieces[0] if isinstance(feed, SourceFeed) else None
-    return piece.data if isinstance(piece, MemoryPiece) else None
+    return on_gpu(feed.example)

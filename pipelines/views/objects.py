@@ -5,7 +5,6 @@ from typing import Any
 
 import pandas as pd
 
-from dask_strata.graphs.io.feeds import SourceFeed
 from dask_strata.pipelines.summaries import model_summary
 from dask_strata.pipelines.views.distributions import sketch_table
 from dask_strata.pipelines.views.markup import Html, card, facts, joined, table, tag
@@ -30,7 +29,7 @@ def _dataset(data: Any) -> list[Html]:
     feed = data._feed
     schema = feed.schema
     # Counting the rows of a Dask collection would compute it.
-    rows = {"rows": sum(feed.row_counts())} if isinstance(feed, SourceFeed) else {}
+    rows = {"rows": sum(counts)} if feed.source and (counts := feed.known_row_counts) else {}
     sizes = {**rows, "columns": len(schema), "partitions": data.npartitions}
     first = zip(schema.names[:MOST_ROWS], schema.dtypes[:MOST_ROWS], strict=True)
     listed = ((str(name), str(dtype)) for name, dtype in first)

@@ -13,7 +13,7 @@ import scipy.sparse
 from distributed import get_task_stream
 
 import dask_strata as ds
-from dask_strata.sources import parquet, whole
+from dask_strata.sources import frames, parquet
 
 FRAME = pd.DataFrame({"a": [1, 2, 3, 4], "b": [0.5, np.nan, 2, 3]}, index=[10, 20, 30, 40])
 
@@ -65,7 +65,7 @@ def test_masked_integers_that_a_float_would_change_are_refused():
 
 
 def test_a_frame_that_would_be_mostly_missing_is_refused(shared_data, monkeypatch):
-    monkeypatch.setattr(whole, "_MOST_MISSING", 1000)
+    monkeypatch.setattr(frames, "_MOST_MISSING", 1000)
     with pytest.raises(ds.StrataError, match="to_matrices"):
         ds.open_dataset(shared_data / "cells" / "panels.scdl").to_dask_dataframe().compute()
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from dask_strata.device import Device
 from dask_strata.index.row_features import RowFeatureIndex
@@ -29,6 +29,8 @@ class Source:
     token: str
     #: Whether frames come with an index of their own. Otherwise rows are numbered from 0.
     indexed: bool = False
+    #: The first partition, if it is in memory.
+    example: Any = None
     #: How many reads fetch a column, if it is dense, on the host, and costs only its own share.
     column_reads: int | None = None
     #: Which rows have which features, or None if all have all. It may know more features than the

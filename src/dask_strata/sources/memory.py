@@ -124,7 +124,7 @@ def open_memory(data: Any) -> Source:
         pieces = [MemoryPiece(rows[start : start + step]) for start in range(0, n_rows, step)]
     # Hashing the values would take longer than sketching them.
     reads = None if on_gpu(data) or is_sparse(data) else len(pieces)
-    return Source(schema, pieces, uuid.uuid4().hex, indexed=is_frame, column_reads=reads)
+    return Source(schema, pieces, uuid.uuid4().hex, is_frame, pieces[0].data, reads)
 
 
 def _rows_a_partition(data: Any) -> int:

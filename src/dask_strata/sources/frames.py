@@ -1,4 +1,4 @@
-"""A partition in the forms that users take it in: as a frame, or as a matrix with its names."""
+"""A partition in the forms that users take it in: a pandas frame, or a matrix with its names."""
 
 from dataclasses import replace
 from typing import Any
@@ -18,7 +18,8 @@ _MOST_MISSING = 2**24
 def able_to_be_missing(schema: Schema, index: RowFeatureIndex) -> Schema:
     """`schema`, with an integer matrix as floats if some rows lack some of its features."""
     is_integer = schema.in_matrix.any() and schema.dtypes[schema.in_matrix][0].kind != "f"
-    if not is_integer or index.n_values == index.n_rows * int(schema.in_matrix.sum()):
+    names = schema.names[schema.in_matrix]
+    if not is_integer or (index.value_counts().reindex(names, fill_value=0) == index.n_rows).all():
         return schema
     dtypes = schema.dtypes.copy()
     dtypes[schema.in_matrix] = np.dtype(np.float64)
