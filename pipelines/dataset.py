@@ -22,10 +22,10 @@ from dask_strata.index.row_features import RowFeatureIndex
 from dask_strata.pipelines.roles import as_names
 from dask_strata.pipelines.views.hook import HtmlView
 from dask_strata.sources import frames
-from dask_strata.sources.blocks import PARTITION_SIZE
 from dask_strata.sources.files import File, list_files
 from dask_strata.sources.formats import Reader
 from dask_strata.sources.memory import open_memory
+from dask_strata.sources.runs import PARTITION_SIZE
 
 
 class Dataset(HtmlView):

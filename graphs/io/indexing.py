@@ -1,4 +1,4 @@
-"""Footers and headers are read in parallel, and reduced to one survey as a tree."""
+"""Footers and headers are read in parallel, and reduced to one catalog as a tree."""
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
 
@@ -7,7 +7,7 @@ from dask.tokenize import tokenize
 from dask_strata.graphs import run
 from dask_strata.graphs.layers import Layer, literal, stack, tree
 from dask_strata.sources.base import Source
-from dask_strata.sources.catalog import Survey
+from dask_strata.sources.catalog import Catalog
 from dask_strata.sources.files import File
 from dask_strata.sources.formats import Reader
 
@@ -22,16 +22,16 @@ def open_files(
     """The source that `files` make, of which only `columns` will be read."""
     token = _token(files, reader)
     if len(files) <= _LOCAL_FOOTERS_A_TASK and all(map(_is_quick, files)):
-        survey = reader.survey(files)
+        catalog = reader.catalog(files)
     else:
-        [survey] = run.compute(survey_layer(files, reader))
-    reader.check(survey)
-    return survey.source(token, reader.partition_size, columns)
+        [catalog] = run.compute(catalog_layer(files, reader))
+    reader.check(catalog)
+    return catalog.source(token, reader.partition_size, columns)
 
 
-def survey_layer(files: Sequence[File], reader: Reader) -> Layer:
-    calls = ((Reader.survey, literal(reader), literal(batch)) for batch in _batches(files))
-    return tree(stack("index_headers", _token(files, reader), calls), "index", Survey.joined)
+def catalog_layer(files: Sequence[File], reader: Reader) -> Layer:
+    calls = ((Reader.catalog, literal(reader), literal(batch)) for batch in _batches(files))
+    return tree(stack("index_headers", _token(files, reader), calls), "index", Catalog.joined)
 
 
 def _token(files: Sequence[File], reader: Reader) -> str:

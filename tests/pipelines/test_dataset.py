@@ -102,8 +102,8 @@ def test_options_are_for_files_only():
 
 def test_footers_are_read_on_first_use_and_once(tmp_path, monkeypatch):
     FRAME.to_parquet(tmp_path / "a.parquet")
-    read, read_blocks = [], parquet.read_blocks
-    monkeypatch.setattr(parquet, "read_blocks", lambda *a: read.append(a) or read_blocks(*a))
+    read, read_runs = [], parquet.read_runs
+    monkeypatch.setattr(parquet, "read_runs", lambda *a: read.append(a) or read_runs(*a))
     dataset = pickle.loads(pickle.dumps(ds.open_dataset(tmp_path)))
     assert not read
     assert (dataset.columns.tolist(), dataset.index.n_rows, len(read)) == (["a", "b"], 4, 1)

@@ -1,6 +1,6 @@
 """What is known of some files from their headers, and the source that they make together.
 
-Surveys of neighbouring files add up in any grouping to the same result, so they reduce as a tree.
+Catalogs of neighbouring files add up in any grouping to the same result, so they reduce as a tree.
 """
 
 import warnings
@@ -20,18 +20,18 @@ from dask_strata.index.feature_set import FeatureSet
 from dask_strata.index.row_features import RowFeatureIndex
 from dask_strata.partition import Schema, name_index
 from dask_strata.sources.base import Source
-from dask_strata.sources.blocks import Block, MatrixType, Span
 from dask_strata.sources.csv import inference
 from dask_strata.sources.csv.reader import Records
 from dask_strata.sources.parquet import RowGroups
 from dask_strata.sources.pieces import FilePiece, PlacedSpan, Placement, Widened
+from dask_strata.sources.runs import FileRun, MatrixType, Span
 
 _MOST_FILES_A_PARTITION = 64
 
 
 @dataclass(frozen=True)
-class Layout:
-    """What blocks have in common when they can be placed alike."""
+class ColumnSet:
+    """What runs have in common when they can be placed alike."""
 
     feature_set: str
     columns: tuple[str, ...]
@@ -39,11 +39,11 @@ class Layout:
 
 
 @dataclass
-class Survey:
+class Catalog:
     index: RowFeatureIndex = field(default_factory=RowFeatureIndex)
-    #: Each block's layout, as its number in `layouts`, and its spans.
-    blocks: list[tuple[int, Sequence[Span]]] = field(default_factory=list)
-    layouts: dict[Layout, int] = field(default_factory=dict)
+    #: Each run's column set, as its number in `column_sets`, and its spans.
+    runs: list[tuple[int, Sequence[Span]]] = field(default_factory=list)
+    column_sets: dict[ColumnSet, int] = field(default_factory=dict)
     #: The types seen of each column and of the matrix, each with the first file that has it.
     types: dict[str, dict[ColumnType, str]] = field(default_factory=dict)
     matrices: dict[MatrixType, str] = field(default_factory=dict)
@@ -56,54 +56,54 @@ class Survey:
     gapped: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, blocks: Iterable[Block]) -> Self:
-        survey = cls()
-        for block in blocks:
-            file, features = block.file.name, block.features
-            survey.index.append(
-                block.n_rows, features, f"{file}::{block.label}" if block.label else file
+    def of(cls, runs: Iterable[FileRun]) -> Self:
+        catalog = cls()
+        for run in runs:
+            file, features = run.file.name, run.features
+            catalog.index.append(
+                run.n_rows, features, f"{file}::{run.label}" if run.label else file
             )
-            layout = Layout(features.digest, tuple(block.columns), block.matrix is not None)
-            survey.blocks.append((survey._number(layout), block.spans))
-            for name, kind in block.columns.items():
-                survey.types.setdefault(name, {}).setdefault(kind, file)
-            if block.matrix:
-                survey.matrices.setdefault(block.matrix, file)
-            if not block.n_rows:
-                survey.rowless.setdefault(features.digest, features)
-            survey.doubtful = {**block.doubtful, **survey.doubtful}
-            survey.strays = {n: (value, file) for n, value in block.strays.items()} | survey.strays
-            survey.gapped += [file] if block.has_gaps else []
-        return survey
+            column_set = ColumnSet(features.digest, tuple(run.columns), run.matrix is not None)
+            catalog.runs.append((catalog._number(column_set), run.spans))
+            for name, kind in run.columns.items():
+                catalog.types.setdefault(name, {}).setdefault(kind, file)
+            if run.matrix:
+                catalog.matrices.setdefault(run.matrix, file)
+            if not run.n_rows:
+                catalog.rowless.setdefault(features.digest, features)
+            catalog.doubtful = {**run.doubtful, **catalog.doubtful}
+            catalog.strays = {n: (value, file) for n, value in run.strays.items()} | catalog.strays
+            catalog.gapped += [file] if run.has_gaps else []
+        return catalog
 
     @classmethod
-    def joined(cls, surveys: Iterable["Survey"]) -> Self:
-        whole = cls()
-        for part in surveys:
-            whole.index.concat(part.index)
-            numbers = [whole._number(layout) for layout in part.layouts]
-            whole.blocks += [(numbers[number], spans) for number, spans in part.blocks]
+    def joined(cls, catalogs: Iterable["Catalog"]) -> Self:
+        united = cls()
+        for part in catalogs:
+            united.index.concat(part.index)
+            numbers = [united._number(column_set) for column_set in part.column_sets]
+            united.runs += [(numbers[number], spans) for number, spans in part.runs]
             for name, seen in part.types.items():
-                whole.types[name] = seen | whole.types.get(name, {})
-            whole.matrices = part.matrices | whole.matrices
-            whole.rowless |= part.rowless
-            whole.doubtful = part.doubtful | whole.doubtful
-            whole.strays = part.strays | whole.strays
-            whole.gapped += part.gapped
-        return whole
+                united.types[name] = seen | united.types.get(name, {})
+            united.matrices = part.matrices | united.matrices
+            united.rowless |= part.rowless
+            united.doubtful = part.doubtful | united.doubtful
+            united.strays = part.strays | united.strays
+            united.gapped += part.gapped
+        return united
 
-    def _number(self, layout: Layout) -> int:
-        return self.layouts.setdefault(layout, len(self.layouts))
+    def _number(self, column_set: ColumnSet) -> int:
+        return self.column_sets.setdefault(column_set, len(self.column_sets))
 
     def source(
         self, token: str, partition_size: int, wanted: Collection[Hashable] | None = None
     ) -> Source:
         """The files as one source. Only the `wanted` columns must agree in their types."""
-        whole = self._settled(wanted)
-        schema, widened = whole._schema(wanted)
+        united = self._settled(wanted)
+        schema, widened = united._schema(wanted)
         for message in self._cautions(wanted):
             warnings.warn(message, stacklevel=2)
-        groups = _batched(list(whole._placed(schema)), partition_size)
+        groups = _batched(list(united._placed(schema)), partition_size)
         pieces = [FilePiece(group, widened) for group in groups]
         spans = [placed.span for group in groups for placed in group]
         columnar = all(isinstance(span, RowGroups) and span.file.is_local for span in spans)
@@ -128,15 +128,15 @@ class Survey:
             first = first_of.setdefault(name.strip().casefold(), name)
             if first == name or not (wanted is None or name in wanted or first in wanted):
                 continue
-            if not any(name in one.columns and first in one.columns for one in self.layouts):
+            if not any(name in one.columns and first in one.columns for one in self.column_sets):
                 yield (
                     f"{first!r} of {min(self.types[first].values())} and {name!r} of "
                     f"{min(seen.values())} are read as two columns, each missing where the other "
                     "is. If they are one, give them one spelling."
                 )
 
-    def _settled(self, wanted: Collection[Hashable] | None) -> "Survey":
-        """This survey, with what one CSV file leaves open decided by the others."""
+    def _settled(self, wanted: Collection[Hashable] | None) -> "Catalog":
+        """This catalog, with what one CSV file leaves open decided by the others."""
         proven = {kind.spelling for seen in self.types.values() for kind in seen}
         changes = {
             name: inference.settled(seen, proven, name, self.doubtful.get(name, ""))
@@ -149,11 +149,11 @@ class Survey:
             name: {changes.get(name, {}).get(kind, kind): file for kind, file in seen.items()}
             for name, seen in self.types.items()
         }
-        blocks: list[tuple[int, Sequence[Span]]] = [
+        runs: list[tuple[int, Sequence[Span]]] = [
             (number, [s.settled(changes) if isinstance(s, Records) else s for s in spans])
-            for number, spans in self.blocks
+            for number, spans in self.runs
         ]
-        return replace(self, types=types, blocks=blocks)
+        return replace(self, types=types, runs=runs)
 
     def _schema(self, wanted: Collection[Hashable] | None) -> tuple[Schema, Widened]:
         """The index's features come first, so that its positions are the schema's."""
@@ -163,7 +163,7 @@ class Survey:
         if not self.matrices:
             return Schema.of_columns(features, map(dtypes.get, features)), widened
         file = next(iter(self.matrices.values()))
-        if not all(layout.is_matrix for layout in self.layouts):
+        if not all(column_set.is_matrix for column_set in self.column_sets):
             raise InvalidValueError(f"The matrix of {file} cannot be united with tables.")
         if both := [name for name in dtypes if name in features]:
             raise InvalidValueError(
@@ -176,9 +176,9 @@ class Survey:
         return matrix + Schema.of_columns(dtypes, dtypes.values(), is_feature=False), widened
 
     def _column_dtypes(self, wanted: Collection[Hashable] | None) -> tuple[dict[str, Any], Widened]:
-        layouts = list(self.layouts)
-        filled = {number for number, spans in self.blocks if any(span.n_rows for span in spans)}
-        holders = Counter(name for number in filled for name in layouts[number].columns)
+        column_sets = list(self.column_sets)
+        filled = {number for number, spans in self.runs if any(span.n_rows for span in spans)}
+        holders = Counter(name for number in filled for name in column_sets[number].columns)
         dtypes: dict[str, Any] = {}
         widened: Widened = {}
         for name, seen in self.types.items():
@@ -194,21 +194,21 @@ class Survey:
 
     def _placed(self, schema: Schema) -> Iterator[PlacedSpan]:
         """The spans that have rows, or the first span if none has."""
-        layouts, row = list(self.layouts), 0
+        column_sets, row = list(self.column_sets), 0
         placements: dict[int, tuple[Placement, Placement | None]] = {}
-        for number, spans in self.blocks:
+        for number, spans in self.runs:
             for span in (span for span in spans if span.n_rows):
                 if number not in placements:
                     features = Placement.of(
                         self.index.positions(int(self.index.feature_set_ids(row)))
                     )
-                    annotations = Placement.of(schema.positions(layouts[number].columns))
-                    is_matrix = layouts[number].is_matrix
+                    annotations = Placement.of(schema.positions(column_sets[number].columns))
+                    is_matrix = column_sets[number].is_matrix
                     placements[number] = (annotations, features) if is_matrix else (features, None)
                 yield PlacedSpan(span, *placements[number])
                 row += span.n_rows
         if not row:
-            yield PlacedSpan(self.blocks[0][1][0], Placement.of(np.empty(0, np.int64)), None)
+            yield PlacedSpan(self.runs[0][1][0], Placement.of(np.empty(0, np.int64)), None)
 
 
 def _file_of_type(seen: Mapping[ColumnType, str]) -> dict[str, str]:

@@ -7,11 +7,11 @@ from typing import Any, Self
 from dask_strata.errors import InvalidValueError, UnknownColumnError, listing
 from dask_strata.extras import require
 from dask_strata.sources import h5ad, parquet, scdl
-from dask_strata.sources.blocks import Block
-from dask_strata.sources.catalog import Survey
+from dask_strata.sources.catalog import Catalog
 from dask_strata.sources.csv import reader as csv
 from dask_strata.sources.csv.options import CSV_OPTIONS, CsvOptions, text
 from dask_strata.sources.files import File
+from dask_strata.sources.runs import FileRun
 
 _OPTIONS = {
     "parquet": (),
@@ -46,23 +46,23 @@ class Reader:
         others = {k: text(k, v) for k, v in options.items() if k not in of_csv and v is not None}
         return cls(partition_size, CsvOptions.of(of_csv), **others)
 
-    def survey(self, files: Sequence[File]) -> Survey:
-        return Survey.of(block for file in files for block in self._blocks(file))
+    def catalog(self, files: Sequence[File]) -> Catalog:
+        return Catalog.of(run for file in files for run in self._runs(file))
 
-    def check(self, survey: Survey) -> None:
+    def check(self, catalog: Catalog) -> None:
         """Refuse options that name a column which no file has."""
         named = [name for name in self.csv_options.dtype or () if name is not None]
-        if unknown := [name for name in named if name not in survey.types]:
+        if unknown := [name for name in named if name not in catalog.types]:
             raise UnknownColumnError(
-                f"dtype names {listing(unknown)}, but the columns are {listing(survey.types, 20)}."
+                f"dtype names {listing(unknown)}, but the columns are {listing(catalog.types, 20)}."
             )
 
-    def _blocks(self, file: File) -> list[Block]:
+    def _runs(self, file: File) -> list[FileRun]:
         with file.reading():
             if file.format == "csv":
-                return csv.read_blocks(file, self.partition_size, self.csv_options)
+                return csv.read_runs(file, self.partition_size, self.csv_options)
             if file.format == "h5ad":
-                return h5ad.read_blocks(file, self.partition_size, self.layer, self.feature_names)
+                return h5ad.read_runs(file, self.partition_size, self.layer, self.feature_names)
             if file.format == "scdl":
-                return scdl.read_blocks(file, self.partition_size, self.feature_names)
-            return parquet.read_blocks(file, self.partition_size)
+                return scdl.read_runs(file, self.partition_size, self.feature_names)
+            return parquet.read_runs(file, self.partition_size)

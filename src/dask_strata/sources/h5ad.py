@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import scipy.sparse
 from numpy.typing import NDArray
 
 from dask_strata.columns.widening import ColumnType, plain_type
@@ -17,9 +18,8 @@ from dask_strata.errors import InvalidValueError, TooLargeError, listing
 from dask_strata.extras import require
 from dask_strata.partition import Positions
 from dask_strata.sources import copies, matrices
-from dask_strata.sources.blocks import Block, MatrixType, with_hive
 from dask_strata.sources.files import File
-from dask_strata.sources.memory import as_matrix
+from dask_strata.sources.runs import FileRun, MatrixType, with_hive
 
 # Each partition of a CSC file has to pass over all of it, so there are fewer of them.
 _CSC_PARTITION_FACTOR = 4
@@ -27,7 +27,7 @@ _CSC_ENTRIES_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
-class Cells:
+class H5adRows:
     file: File
     key: str
     start: int
@@ -65,14 +65,13 @@ class Cells:
         else:
             rows = range(self.start, self.start + self.n_rows)
             entries = np.concatenate(list(_csc_entries(self.file, stored, local, entry, rows)))
-        starts = np.searchsorted(entries["column"], np.arange(len(local) + 1, dtype=np.int32))
-        values, rows_here = entries["value"].copy(), entries["row"] - self.start
-        return as_matrix(matrices.sparse_rows(values, rows_here, starts, self.n_rows, None).T)
+        places = entries["row"] - self.start, entries["column"]
+        return scipy.sparse.csc_matrix((entries["value"], places), (self.n_rows, len(local)))
 
 
-def read_blocks(
+def read_runs(
     file: File, partition_size: int, layer: str = "X", feature_names: str | None = None
-) -> list[Block]:
+) -> list[FileRun]:
     with _opened(file) as store:
         key = _matrix_key(file, store, layer)
         layout, (n_rows, width), dtype = _described(file, store[key])
@@ -96,10 +95,12 @@ def read_blocks(
         step = -(-n_rows // len(ranges))
         bounds = pairwise([*range(0, n_rows, step), n_rows])
         ranges = [(a, b, (b - a) * row_bytes) for a, b in bounds]
-    spans = [Cells(file, key, a, b - a, n_bytes, step) for a, b, n_bytes in ranges]
+    spans = [H5adRows(file, key, a, b - a, n_bytes, step) for a, b, n_bytes in ranges]
     features = matrices.feature_set(file, var, feature_names)
     return [
-        Block(file, features, with_hive(file, columns), spans, MatrixType(dtype, layout != "dense"))
+        FileRun(
+            file, features, with_hive(file, columns), spans, MatrixType(dtype, layout != "dense")
+        )
     ]
 
 

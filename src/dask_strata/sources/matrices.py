@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from dask_strata.errors import InvalidTypeError, UnknownColumnError, listing
 from dask_strata.index.feature_set import FeatureSet
 from dask_strata.partition import Positions
-from dask_strata.sources.blocks import check_unique
 from dask_strata.sources.files import File
 from dask_strata.sources.memory import as_matrix
+from dask_strata.sources.runs import check_unique
 
 
 def feature_set(file: File, var: pd.DataFrame, column: str | None) -> FeatureSet:

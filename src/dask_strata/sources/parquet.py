@@ -1,4 +1,4 @@
-"""Parquet: blocks from the footer alone, and spans of whole row groups."""
+"""Parquet: runs from the footer alone, and spans of whole row groups."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dask_strata.columns.widening import ColumnType, plain_type
-from dask_strata.sources.blocks import Block, check_unique, table_block
 from dask_strata.sources.files import File
+from dask_strata.sources.runs import FileRun, check_unique, table_run
 
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 _BYTES_OF_A_TEXT = 16
@@ -57,7 +57,7 @@ def _opened(file: File) -> Iterator[pq.ParquetFile]:
         yield parquet
 
 
-def read_blocks(file: File, partition_size: int) -> list[Block]:
+def read_runs(file: File, partition_size: int) -> list[FileRun]:
     with _opened(file) as parquet:
         footer, schema = parquet.metadata, parquet.schema_arrow
     names = schema.names
@@ -78,7 +78,7 @@ def read_blocks(file: File, partition_size: int) -> list[Block]:
         own = {name: values[row : row + n_rows] for name, values in counted.items()}
         spans.append(RowGroups(file, chosen, n_rows, n_bytes, own))
         row += n_rows
-    return [table_block(file, columns, spans)]
+    return [table_run(file, columns, spans)]
 
 
 def _counted(schema: pa.Schema, n_rows: int) -> dict[str, range]:

@@ -14,8 +14,8 @@ from dask_strata.device import Device
 from dask_strata.errors import InvalidValueError
 from dask_strata.partition import ArrowColumns, Partition, Positions, Selection, is_sparse
 from dask_strata.sources import cudf_parquet
-from dask_strata.sources.blocks import MatrixSpan, Span, hive_columns
 from dask_strata.sources.parquet import RowGroups
+from dask_strata.sources.runs import MatrixSpan, Span, hive_columns
 
 #: For each widened column, a file of each type that it has. None stands for the matrix.
 Widened = dict[str | None, dict[str, str]]

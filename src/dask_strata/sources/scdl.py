@@ -19,8 +19,8 @@ from dask_strata.errors import InvalidValueError
 from dask_strata.index.feature_set import FeatureSet
 from dask_strata.partition import Positions
 from dask_strata.sources import matrices
-from dask_strata.sources.blocks import Block, MatrixType, with_hive
 from dask_strata.sources.files import File
+from dask_strata.sources.runs import FileRun, MatrixType, with_hive
 
 #: Each array's name in the header, its file, and its type in folders from before the header.
 _ARRAYS = {
@@ -33,7 +33,7 @@ _NAME_COLUMNS = ("feature_id", "feature_name")
 
 
 @dataclass(frozen=True)
-class Cells:
+class ScdlRows:
     file: File
     start: int
     n_rows: int
@@ -60,7 +60,7 @@ class Cells:
         return matrices.sparse_rows(values, columns[entries], starts, self.width, local)
 
 
-def read_blocks(file: File, partition_size: int, feature_names: str | None = None) -> list[Block]:
+def read_runs(file: File, partition_size: int, feature_names: str | None = None) -> list[FileRun]:
     if not file.is_local:
         raise InvalidValueError(f"{file.name} must be on a mounted disk: SCDL is memory-mapped.")
     values, _, offsets = _mapped(file)
@@ -71,7 +71,7 @@ def read_blocks(file: File, partition_size: int, feature_names: str | None = Non
     obs_files, obs_bounds = _blocks_in(root / "obs_features", n_rows, needed=False)
     sets = _feature_sets(file, var_files, feature_names)
     labels = _labels(var_folder, len(sets))
-    blocks = []
+    runs = []
     for start, stop in pairwise(sorted({*var_bounds, *obs_bounds}) if n_rows else (0, 0)):
         var, obs = (
             int(np.searchsorted(b[:-1], start, "right")) - 1 for b in (var_bounds, obs_bounds)
@@ -81,11 +81,11 @@ def read_blocks(file: File, partition_size: int, feature_names: str | None = Non
         own, place = file.holding(columns), (obs_file, obs_bounds[obs])
         before = matrices.sparse_bytes_before(offsets[start : stop + 1], matrix.dtype)
         spans = [
-            Cells(own, start + a, b - a, n_bytes, sets[var].width, place)
+            ScdlRows(own, start + a, b - a, n_bytes, sets[var].width, place)
             for a, b, n_bytes in matrices.row_ranges(before, partition_size)
         ]
-        blocks.append(Block(own, sets[var], with_hive(own, columns), spans, matrix, labels[var]))
-    return blocks
+        runs.append(FileRun(own, sets[var], with_hive(own, columns), spans, matrix, labels[var]))
+    return runs
 
 
 def _mapped(file: File) -> list[Any]:

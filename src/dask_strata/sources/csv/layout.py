@@ -16,12 +16,12 @@ from typing import Any
 import pyarrow as pa
 
 from dask_strata.errors import InvalidValueError
-from dask_strata.sources.blocks import check_unique
 from dask_strata.sources.csv import text as csv_text
 from dask_strata.sources.csv.options import CsvOptions
 from dask_strata.sources.csv.text import Dialect
 from dask_strata.sources.csv.values import ANY_DATE, ANY_NUMBER, matches, present
 from dask_strata.sources.files import File
+from dask_strata.sources.runs import check_unique
 
 _SEPARATORS = ",;\t|"
 _SAMPLE_BYTES = 2**18
@@ -32,7 +32,7 @@ _YEARS = range(1900, 2101)
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     dialect: Dialect
     names: tuple[str, ...]
     #: The offset of the first row of data.
@@ -51,12 +51,12 @@ class _Row:
         return max((i + 1 for i, cell in enumerate(self.cells) if cell), default=0)
 
 
-def layout_of(file: File, options: CsvOptions) -> Layout:
+def layout_of(file: File, options: CsvOptions) -> CsvLayout:
     offset, sample = _sample(file, options)
     dialect = _dialect(sample, options)
     rows = _rows(file, sample, dialect)
     if not rows:
-        return Layout(dialect, options.names or (), offset + len(sample))
+        return CsvLayout(dialect, options.names or (), offset + len(sample))
     n_titles = _n_titles(rows) if options.skiprows is None and options.header is not False else 0
     first, *body = rows[n_titles:]
     has_header = options.header
@@ -79,7 +79,7 @@ def layout_of(file: File, options: CsvOptions) -> Layout:
             f"names has {len(names)} items, but {file.name} has {width} columns."
         )
     check_unique(file, names, "Set names, or header=False, or skiprows.")
-    return Layout(dialect, names, offset + (first.stop if has_header else first.start))
+    return CsvLayout(dialect, names, offset + (first.stop if has_header else first.start))
 
 
 def _sample(file: File, options: CsvOptions) -> tuple[int, bytes]:

@@ -14,13 +14,13 @@ import pyarrow.compute as pc
 from dask_strata.columns.widening import TEXT, ColumnType
 from dask_strata.errors import InvalidValueError
 from dask_strata.sources import copies
-from dask_strata.sources.blocks import Block, table_block
 from dask_strata.sources.csv import text as csv_text
 from dask_strata.sources.csv import values as csv_values
 from dask_strata.sources.csv.inference import Evidence
-from dask_strata.sources.csv.layout import Layout, layout_of
+from dask_strata.sources.csv.layout import CsvLayout, layout_of
 from dask_strata.sources.csv.options import CsvOptions
 from dask_strata.sources.files import File
+from dask_strata.sources.runs import FileRun, table_run
 
 # A span of a compressed file has to pass over all that comes before it, so there are fewer.
 _STREAM_PARTITION_FACTOR = 4
@@ -31,7 +31,7 @@ _TOTAL = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
 class Records:
     file: File
     options: CsvOptions
-    layout: Layout
+    layout: CsvLayout
     columns: Mapping[str, ColumnType]
     start: int
     n_rows: int
@@ -70,7 +70,7 @@ class Records:
         return self if columns == self.columns else replace(self, columns=columns)
 
 
-def read_blocks(file: File, partition_size: int, options: CsvOptions) -> list[Block]:
+def read_runs(file: File, partition_size: int, options: CsvOptions) -> list[FileRun]:
     layout = layout_of(file, options)
     file = file.holding(layout.names)
     evidence = {name: Evidence.of(name, options) for name in layout.names}
@@ -99,7 +99,7 @@ def read_blocks(file: File, partition_size: int, options: CsvOptions) -> list[Bl
     spans = [Records(file, options, layout, columns, *numbers, from_copy) for numbers in ranges]
     return [
         replace(
-            table_block(file, columns, spans),
+            table_run(file, columns, spans),
             doubtful={n: c.doubtful for n, c in evidence.items() if columns[n].spelling[-1] == "?"},
             strays={n: c.stray for n, c in evidence.items() if c.stray},
             has_gaps=has_gaps,
@@ -110,7 +110,7 @@ def read_blocks(file: File, partition_size: int, options: CsvOptions) -> list[Bl
 def _cells(
     file: File,
     options: CsvOptions,
-    layout: Layout,
+    layout: CsvLayout,
     text: Iterator[bytes],
     size: int = csv_text.STRETCH,
     n_bytes: int | None = None,
@@ -135,7 +135,7 @@ def _cells(
         yield data, _without_blanks(cells).rename_columns(layout.names)
 
 
-def _has_gap(data: bytes, layout: Layout) -> bool:
+def _has_gap(data: bytes, layout: CsvLayout) -> bool:
     """Whether an empty line stands between two rows."""
     inner = data.strip()
     if b"\n\n" not in inner and b"\n\r\n" not in inner:

@@ -1,6 +1,6 @@
-"""What a format provides: the blocks of a file, found from its footer or header.
+"""What a format provides: the runs of a file, found from its footer or header.
 
-A block is a run of rows with one feature set. It is cut into spans, each of which can be read
+A run is neighbouring rows with one feature set. It is cut into spans, each of which can be read
 alone. A span knows only its own file's columns, by name or by local position.
 """
 
@@ -53,7 +53,7 @@ class MatrixType:
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class FileRun:
     file: File
     features: FeatureSet
     #: The features of a table, or the annotations of a matrix.
@@ -61,7 +61,7 @@ class Block:
     #: At least one.
     spans: Sequence[Span]
     matrix: MatrixType | None = None
-    #: What the file itself calls these rows, if it has several blocks.
+    #: What the file itself calls these rows, if it has several runs.
     label: str = ""
     #: By CSV column, a value that can be read in two ways, and one that made numbers text.
     doubtful: Mapping[str, str] = field(default_factory=dict)
@@ -74,10 +74,10 @@ class Block:
         return sum(span.n_rows for span in self.spans)
 
 
-def table_block(file: File, columns: Mapping[str, ColumnType], spans: Sequence[Span]) -> Block:
-    """A block of a table's own columns, and then those of its hive folders."""
+def table_run(file: File, columns: Mapping[str, ColumnType], spans: Sequence[Span]) -> FileRun:
+    """A run of a table's own columns, and then those of its hive folders."""
     columns = with_hive(file, columns)
-    return Block(file, _named(tuple(columns)), columns, spans)
+    return FileRun(file, _named(tuple(columns)), columns, spans)
 
 
 def with_hive(file: File, columns: Mapping[str, ColumnType]) -> dict[str, ColumnType]:
