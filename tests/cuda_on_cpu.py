@@ -24,7 +24,6 @@ class Launch(ctypes.Structure):
 class EmulatedRuntime:
     xp = np
     shared_bytes = 99 * 1024
-    joined = staticmethod(np.concatenate)
 
     def __init__(self, folder):
         self.folder, self.libraries, self.lock = folder, {}, threading.Lock()

@@ -5,8 +5,9 @@ Nothing here creates a CUDA context at import, which would put every worker on G
 
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, Literal
 
 import numpy as np
@@ -64,6 +65,28 @@ def to_host(data: Any) -> Any:
     if not on_gpu(data):
         return data
     return data.to_pandas() if hasattr(data, "to_pandas") else data.get()
+
+
+def joined_on_gpu(arrays: Sequence[Any]) -> Any:
+    """Host or GPU arrays end to end, on the GPU.
+
+    CuPy stages each host array in pinned memory while the one before is copied. The copies have a
+    stream of their own, so they also overlap the kernels of other tasks.
+    """
+    cupy, copies = require("cupy"), _copy_stream()
+    with copies:
+        parts = [cupy.asarray(array) for array in arrays]
+    current = cupy.cuda.get_current_stream()
+    current.wait_event(copies.record())
+    whole = cupy.concatenate(parts)
+    # Later copies reuse the parts' memory.
+    copies.wait_event(current.record())
+    return whole
+
+
+@cache
+def _copy_stream() -> Any:
+    return require("cupy").cuda.Stream(non_blocking=True)
 
 
 def release_gpu_memory() -> None:

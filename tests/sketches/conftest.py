@@ -22,6 +22,7 @@ def kernels(request, monkeypatch):
         emulated = request.getfixturevalue("emulated_runtime")
         monkeypatch.setattr(runtime, "current", lambda: emulated)
         monkeypatch.setattr(device, "cuda_problem", lambda: None)
+        monkeypatch.setattr(device, "joined_on_gpu", emulated.xp.concatenate)
     # Small data must reach the paths that large data takes.
     monkeypatch.setattr(columns, "CHUNK", 3000)
     monkeypatch.setattr(counting, "COUNTED_FROM", 2000)

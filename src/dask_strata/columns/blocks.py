@@ -14,11 +14,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from dask_strata import device
 from dask_strata.columns import types
 from dask_strata.columns.ragged import Flags, Ints
 from dask_strata.device import array_module, on_gpu
 from dask_strata.partition import Partition, is_sparse, to_arrow
-from dask_strata.sketches.cuda import runtime
 
 # A CPU block's scratch arrays should stay in cache. A GPU wants few launches, but sorts short
 # columns, which takes more memory than counting them.
@@ -121,7 +121,7 @@ def _table_blocks(partition: Partition, local: Ints, size: int) -> Iterator[Bloc
     table, positions, n_rows = partition.table, partition.frame_positions, partition.n_rows
     width = max(1, size // max(n_rows, 1))
     for_gpu = partition.device == "cuda" or on_gpu(table)
-    joined = runtime.current().joined if for_gpu else np.concatenate
+    joined = device.joined_on_gpu if for_gpu else np.concatenate
     is_short = n_rows < _SHORT_ROWS and not on_gpu(table)
     # Going through all the columns once is several times faster than `iloc` for each.
     all_series = cache(lambda: [series for _, series in table.items()])

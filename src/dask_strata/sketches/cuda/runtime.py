@@ -1,4 +1,4 @@
-"""All that the CUDA back end asks of CuPy besides arrays: copying, compiling and launching."""
+"""All that the CUDA back end asks of CuPy besides arrays: compiling and launching."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -26,22 +26,6 @@ class Runtime:
         self._device = self.xp.cuda.Device()
         self.shared_bytes = self._device.attributes["MaxSharedMemoryPerBlockOptin"]
         self._kernels: dict[tuple[str, tuple[str, ...]], Any] = {}
-        self._copies = self.xp.cuda.Stream(non_blocking=True)
-
-    def joined(self, arrays: Sequence[Any]) -> Any:
-        """Host or GPU arrays end to end, on the GPU.
-
-        CuPy stages each host array in pinned memory while the one before is copied. The copies have
-        a stream of their own, so they also overlap the kernels of other tasks.
-        """
-        with self._copies:
-            parts = [self.xp.asarray(array) for array in arrays]
-        current = self.xp.cuda.get_current_stream()
-        current.wait_event(self._copies.record())
-        whole = self.xp.concatenate(parts)
-        # Later copies reuse the parts' memory.
-        self._copies.wait_event(current.record())
-        return whole
 
     def launch(
         self, name: str, options: tuple[str, ...], grid: tuple[int, int], shared: int,
