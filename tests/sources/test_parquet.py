@@ -69,6 +69,8 @@ WIDENINGS = {
         "M8[ns]",
     ),
     "decimals": ([[Decimal("1.25")], [Decimal("100.5")], [7]], pd.ArrowDtype(pa.decimal128(22, 2))),
+    "booleans and integers": ([[True], [2]], "int64"),
+    "decimals and floats": ([[Decimal("1.5"), None], [2.5]], "float64"),
     "no rows": ([pa.array([], pa.string()), [1]], "int64"),
 }
 
@@ -98,11 +100,11 @@ def test_dates_and_zones_unite(tmp_path):
     "columns",
     [
         ([1], ["one"]),
-        ([True], [1]),
+        ([True], ["yes"]),
         ([2**53 + 1], [0.5]),
         ([2**63 - 1], [0.5]),
         (pa.array([2**63], pa.uint64()), [-1]),
-        ([Decimal("0.1")], [0.1]),
+        ([Decimal("1000000000000000.01")], [0.1]),
         ([NOON], [NOON.replace(tzinfo=dt.UTC)]),
         ([dt.datetime(9999, 1, 1)], pa.array([1], pa.timestamp("ns"))),
     ],

@@ -53,6 +53,14 @@ class Block:
     def converted(self, type_: str) -> "Block":
         return replace(self, type=type_, values=types.convert(self.values, self.type, type_))
 
+    def widened_type(self, other: str) -> str | None:
+        """The type in which to compare these values with those of the type `other`."""
+        if other == "uint64" and types.family(self.type) == "int":
+            present = self.values if self.nulls is None else self.values[~self.nulls]
+            if not (present < 0).any():
+                return other
+        return types.widen(other, self.type)
+
     def column(self, local: int) -> "Block":
         start, stop = self.offsets[local : local + 2]
         values, nulls, rows = (

@@ -117,7 +117,11 @@ def by_type(*types: Types) -> Iterator[tuple[Any, ...]]:
 
 @cache
 def widen(a: str, b: str) -> str | None:
-    """The type that holds the values of both, or None if they cannot be compared."""
+    """The type for the values of both, or None if they cannot be compared.
+
+    This is the one rule, for files and for merges. If the type cannot hold some value,
+    `second_choice` may.
+    """
     if a == b or NULL in (a, b):
         return b if a == NULL else a
     if OTHER in (a, b):
@@ -136,6 +140,11 @@ def widen(a: str, b: str) -> str | None:
     if families <= {"timestamp", "date"} and bool(zone_a) == bool(zone_b):
         return finer if zone_a == zone_b else f"timestamp[{parts(finer)[1]}, UTC]"
     return finer if families == {"duration"} else None
+
+
+def second_choice(wide: str) -> str:
+    """What remains where integers pass 2^63, or decimals 18 digits. Other types have none."""
+    return "uint64" if wide == "int64" else "float64" if family(wide) == "decimal" else wide
 
 
 def step(type_: str) -> int:
@@ -172,6 +181,9 @@ def changed_by(raw: Any, source: str, target: str) -> NDArray[np.bool_]:
     """Which raw values `convert` does not keep."""
     if source == target or family(source) == "float":
         return np.zeros(len(raw), bool)
+    raw = raw.astype(np.int64, copy=False)
+    if target == "uint64":
+        return np.asarray(raw < 0)
     wide = convert(raw, source, target)
     if source == "uint64":
         raw = (raw ^ LOWEST).view(np.uint64)

@@ -1,7 +1,7 @@
 """One type for a column that files store in several, and exact conversion to it.
 
-The type does not depend on the order of the files. No conversion changes a value: one that would
-is an error that names both files.
+The type is that of `types.widen`, in any order of the files. No conversion changes a value:
+one that would is an error that names both files.
 """
 
 from collections.abc import Hashable, Mapping
@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from dask_strata.columns import types
+from dask_strata.columns.blocks import arrow_block
 from dask_strata.errors import InvalidTypeError
 
 TEXT = pa.large_string()
-_UNITS = ("s", "ms", "us", "ns")
 
 
 class ColumnType(NamedTuple):
@@ -72,34 +72,28 @@ def describe(kind: pa.DataType) -> str:
 
 
 def _wider(a: pa.DataType, b: pa.DataType, signed: bool) -> pa.DataType | None:
+    """`types.widen`, with what only Arrow's types tell: decimals' digits and unordered types."""
     if a == b:
         return a
-    if _is_number(a) and _is_number(b):
-        wider = np.result_type(a.to_pandas_dtype(), b.to_pandas_dtype())
-        if wider.kind == "f" and pa.types.is_integer(a) and pa.types.is_integer(b):
-            return pa.int64() if signed else pa.uint64()
-        return pa.from_numpy_dtype(wider)
-    if pa.types.is_decimal(a) and (pa.types.is_decimal(b) or pa.types.is_integer(b)):
-        b = pa.decimal128(20, 0) if pa.types.is_integer(b) else b
-        scale = max(a.scale, b.scale)
-        precision = min(max(a.precision - a.scale, b.precision - b.scale) + scale, 76)
+    whole = pa.decimal128(20, 0)
+    exact = [whole if pa.types.is_integer(kind) or kind == pa.bool_() else kind for kind in (a, b)]
+    if all(map(pa.types.is_decimal, exact)) and any(map(pa.types.is_decimal, (a, b))):
+        scale = max(kind.scale for kind in exact)
+        precision = min(max(kind.precision - kind.scale for kind in exact) + scale, 76)
         return (pa.decimal128 if precision <= 38 else pa.decimal256)(precision, scale)
-    a, b = (pa.timestamp("s") if pa.types.is_date(kind) else kind for kind in (a, b))
-    if pa.types.is_timestamp(a) and pa.types.is_timestamp(b):
-        if (a.tz is None) != (b.tz is None):
-            return None
-        return pa.timestamp(max(a.unit, b.unit, key=_UNITS.index), a.tz if a.tz == b.tz else "UTC")
-    if any(pa.types.is_floating(kind) for kind in (a, b)):
+    if (wide := types.widen(types.of_arrow(a), types.of_arrow(b))) is None:
         return None
+    family, unit, zone = types.parts(wide)
+    if types.is_number(wide):
+        is_unsigned = pa.uint64() in (a, b) and not signed
+        return pa.from_numpy_dtype(types.second_choice(wide) if is_unsigned else wide)
+    if family == "timestamp":
+        return pa.timestamp(unit, zone or None)
     try:
         both = [pa.schema([("column", kind)]) for kind in (a, b)]
         return pa.unify_schemas(both, promote_options="permissive").types[0]
     except pa.ArrowException:
         return None
-
-
-def _is_number(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
 
 def pandas_dtype(kind: pa.DataType, *, nulls: bool) -> Any:
@@ -136,11 +130,14 @@ def widened(values: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
         return pa.chunked_array([pa.nulls(len(values), kind)])
     if pa.types.is_dictionary(values.type):
         values = values.cast(values.type.value_type)
-    if pa.types.is_integer(values.type) and pa.types.is_floating(kind):
-        # Arrow's own check refuses every integer past 2^53, even one that a float holds exactly.
-        floats = values.cast(kind, safe=False)
-        changed = values.filter(pc.not_equal(floats.cast(values.type), values))
+    if values.type == pa.bool_():
+        values = values.cast(pa.uint8())
+    if pa.types.is_floating(kind) and not pa.types.is_floating(values.type):
+        # Arrow's own cast refuses every integer past 2^53, and rounds decimals without a word.
+        block = arrow_block([values], np.zeros(1, np.int64))
+        changed = values.filter(types.changed_by(block.values, block.type, "float64")).drop_null()
         if len(changed):
             raise pa.ArrowInvalid(f"{changed[0]} would be rounded")
-        return floats
+        floats = block.converted("float64").values
+        values = pa.chunked_array([pa.array(floats, mask=block.nulls, from_pandas=True)])
     return values.cast(kind)

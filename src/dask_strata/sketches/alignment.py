@@ -1,6 +1,6 @@
 """Giving summaries the same columns, of the same types, so that their keys can be compared."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -24,6 +24,9 @@ def align(summaries: Sequence[TableSummary]) -> list[TableSummary]:
     common = reduce(partial(_common_types, names), map(_types_of_values, summaries))
     for each in summaries:
         common = np.where(common == types.NULL, each.types, common)
+    for each in summaries:
+        for column, _ in _unfit(each, common):
+            common[column] = types.second_choice(common[column])
     return [retyped(each, common) for each in summaries]
 
 
@@ -59,22 +62,33 @@ def _common_types(names: pd.Index, a: Types, b: Types) -> Types:
     return common
 
 
+def _unfit(summary: TableSummary, wide: Types) -> Iterator[tuple[int, object]]:
+    """The columns that have a value which their `wide` type cannot hold, each with one such."""
+    if np.array_equal(summary.types, wide):
+        return
+    entries, keys = summary.entries, summary.entries.arrays[0]
+    for source, target, columns in types.by_type(summary.types, wide):
+        if source != target != types.OTHER and len(places := entries.places(columns)):
+            places = places[types.changed_by(keys[places], source, target)]
+            owners, first = np.unique(entries.offsets.searchsorted(places, "right") - 1, True)
+            yield from zip(owners, values.decode(keys[places[first]], source), strict=True)
+
+
 def retyped(summary: TableSummary, wide: Types) -> TableSummary:
     """The summary with wider types. A value that would change is an error."""
     if np.array_equal(summary.types, wide):
         return summary
+    for column, value in _unfit(summary, wide):
+        raise InvalidTypeError(
+            f"Column {summary.names[column]!r} is {summary.types[column]} in some rows, and would "
+            f"have to become {wide[column]}, which cannot hold {value}."
+        )
     entries = summary.entries
     keys = entries.arrays[0].copy()
     for source, target, columns in types.by_type(summary.types, wide):
         places = entries.places(columns)
         if source == target or target == types.OTHER or not len(places):
             continue
-        for place in places[types.changed_by(keys[places], source, target)][:1]:
-            name = summary.names[np.searchsorted(entries.offsets, place, "right") - 1]
-            raise InvalidTypeError(
-                f"Column {name!r} is {source} in some rows, and would have to become {target}, "
-                f"which cannot hold {values.decode(keys[place : place + 1], source)[0]}."
-            )
         keys[places] = types.rekey(keys[places], source, target)
     return replace(
         summary, types=wide, entries=Ragged(entries.offsets, (keys, *entries.arrays[1:]))

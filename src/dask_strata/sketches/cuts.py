@@ -33,7 +33,11 @@ class Cuts:
         """Each block with its columns' runs, both in a type that holds the two."""
         for block in blocks_of(partition, np.ones(len(self.names), bool)):
             fitted = self.types[block.positions]
-            if len({types.widen(each, block.type) for each in set(fitted)}) == 1:
+            # Beside uint64, each column's own values decide its type.
+            wide = {
+                each if each == "uint64" else types.widen(each, block.type) for each in {*fitted}
+            }
+            if len(wide) == 1 and (wide != {"uint64"} or block.type == "uint64"):
                 yield self._alike(block)
             else:
                 yield from (self._alike(block.column(i)) for i in range(len(fitted)))
@@ -46,7 +50,7 @@ class Cuts:
 
     def _alike(self, block: Block) -> tuple[Block, Ragged]:
         fitted, runs = self.types[block.positions], self.runs.take(block.positions)
-        wide = types.widen(fitted[0], block.type)
+        wide = block.widened_type(fitted[0])
         if block.type == types.NULL or (wide is None and _only_nan(block)):
             return block, runs
         if wide is None or wide == types.OTHER:

@@ -115,7 +115,8 @@ def _column_type(kind: pa.DataType, groups: Sequence[Any], leaf: int) -> ColumnT
         return ColumnType(kind)
     known = [group.column(leaf).statistics for group in groups]
     nulls = any(_null_count(statistics) != 0 for statistics in known)
-    negative = any(s is None or not s.has_min_max or s.min_raw < 0 for s in known)
+    filled = [s for s, group in zip(known, groups, strict=True) if _null_count(s) != group.num_rows]
+    negative = any(s is None or not s.has_min_max or s.min_raw < 0 for s in filled)
     return ColumnType(kind, nulls, negative)
 
 
