@@ -104,6 +104,6 @@ def test_files_and_merges_refuse_the_same_types():
 def test_exact_quantiles_of_partitions_that_are_unsigned_and_signed():
     large = pd.DataFrame({"u": np.arange(3000, dtype="u8") + np.uint64(2**63), "i": 1})
     small = pd.DataFrame({"u": np.arange(3000), "i": -1})
-    data = dd.from_map([large, small].__getitem__, [0, 1], meta=large[:0], enforce_metadata=False)
+    data = dd.from_map(lambda each: each, [large, small], meta=large[:0], enforce_metadata=False)
     found = ds.exact_quantile(data, [0.25, 0.75])
     assert found.to_dict("list") == {"u": [1499, 2**63 + 1499], "i": [-1, 1]}

@@ -34,10 +34,8 @@ class Cuts:
         for block in blocks_of(partition, np.ones(len(self.names), bool)):
             fitted = self.types[block.positions]
             # Beside uint64, each column's own values decide its type.
-            wide = {
-                each if each == "uint64" else types.widen(each, block.type) for each in {*fitted}
-            }
-            if len(wide) == 1 and (wide != {"uint64"} or block.type == "uint64"):
+            alone = "uint64" in fitted and block.type != "uint64"
+            if not alone and len({types.widen(each, block.type) for each in set(fitted)}) == 1:
                 yield self._alike(block)
             else:
                 yield from (self._alike(block.column(i)) for i in range(len(fitted)))
