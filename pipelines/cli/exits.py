@@ -1,6 +1,5 @@
 """How a command ends: its exit code, and one message for whatever is not a bug."""
 
-import errno
 import os
 import signal
 import sys
@@ -12,13 +11,12 @@ from typing import NoReturn
 
 import click
 
-from dask_strata.errors import StrataError
+from dask_strata.errors import MACHINE_ERRNOS, StrataError
 from dask_strata.pipelines.jobs.errors import JobRunningError
 from dask_strata.pipelines.views.text import printable
 
 FAILED, MISTAKE, DRIFTED, RUNNING = 1, 2, 3, 4
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_NO_MISTAKE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
 class Signalled(KeyboardInterrupt):
@@ -52,7 +50,7 @@ def _code(error: BaseException) -> int | None:
         return RUNNING
     if isinstance(error, BrokenPipeError):
         return None  # As after `| head`, which click ends quietly.
-    if getattr(error, "errno", None) in _NO_MISTAKE:
+    if getattr(error, "errno", None) in MACHINE_ERRNOS:
         return FAILED
     if isinstance(error, ConnectionError | FloatingPointError):
         return FAILED

@@ -4,8 +4,15 @@ Each derives from `StrataError` and from the built-in type that a caller would e
 message, and so survives the trip from a worker.
 """
 
+import errno
 from collections.abc import Iterable
 from itertools import islice
+
+#: Faults of the machine, such as a full disk, which say nothing of the input or the settings.
+MACHINE_ERRNOS = (
+    errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM,
+    errno.ESTALE,
+)  # fmt: skip
 
 
 class StrataError(Exception):

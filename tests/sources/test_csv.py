@@ -5,6 +5,8 @@ import io
 import json
 import lzma
 import re
+import subprocess
+import sys
 import zipfile
 from datetime import datetime
 
@@ -282,6 +284,77 @@ def test_a_file_rewritten_at_the_same_size_is_refused(tmp_path):
     file.write_text("b,a\n2,1\n")
     with pytest.raises(ds.StrataError, match=r"table\.csv has changed"):
         columns_of(data)
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """The bytes searched for the ends of records, and the most columns asked of DuckDB."""
+    done = {"searched": 0, "columns": 0}
+    whole, query_text = csv_text.Dialect.whole, csv_text.query_text
+
+    def counted_whole(dialect, data):
+        done["searched"] += len(data)
+        return whole(dialect, data)
+
+    def counted_query(function, data, **settings):
+        done["columns"] = max(done["columns"], len(settings.get("columns", ())))
+        assert done["columns"] < 1000
+        return query_text(function, data, **settings)
+
+    monkeypatch.setattr(csv_text.Dialect, "whole", counted_whole)
+    monkeypatch.setattr(csv_text, "query_text", counted_query)
+    return done
+
+
+@pytest.mark.parametrize(("line", "end"), [(2, "\n"), (150, "\r\n"), (90_000, "\r")])
+def test_an_open_quote_is_refused_by_its_line_in_linear_work(tmp_path, work, line, end):
+    lines = ["a,b", *(f"{i},x" for i in range(260_000))]
+    lines[line - 1] = '1,"oops'
+    (file := tmp_path / "table.csv").write_bytes(end.join(lines).encode())
+    with pytest.raises(ds.StrataError, match=f"never closed.* line {line:,}, starting '1,\"oops"):
+        columns_of(file)
+    assert work["columns"] <= 2
+    assert work["searched"] < 5 * file.stat().st_size
+
+
+def test_separators_inside_a_long_quoted_cell_are_no_columns(read, work):
+    cell = "x,\n" * 200_000
+    assert read(f'a,b\n1,"{cell}y"\n') == {"a": [1], "b": [f"{cell}y"]}
+    assert work["columns"] == 2
+
+
+def test_a_line_of_too_many_cells_is_refused_unparsed(read, work):
+    with pytest.raises(ds.StrataError, match=r"Line 1 of .* 300,001 cells"):
+        read("1," * 300_000)
+    assert not work["columns"]
+
+
+def test_an_endless_line_is_refused_at_the_limit(tmp_path, work, monkeypatch):
+    monkeypatch.setattr(csv_text, "LONGEST_RECORD", limit := 2**22)
+    (file := tmp_path / "table.csv.gz").write_bytes(gzip.compress(b"1," * 2**19) * 1000)
+    sizes, chunks = [], csv_text.chunks
+    monkeypatch.setattr(
+        csv_text, "chunks", lambda *a: (sizes.append(len(c)) or c for c in chunks(*a))
+    )
+    with pytest.raises(ds.StrataError, match="row of over 4 MiB, in line 1,"):
+        columns_of(file)
+    assert sum(sizes) < 1.1 * limit
+    assert work["searched"] < 3.5 * limit
+
+
+def test_a_full_temporary_folder_is_no_fault_of_the_file(tmp_path):
+    (file := tmp_path / "table.csv").write_text("a,b\n" + "1,2\n" * 100_000)
+    # A limit on the size of files makes the same writes fail, and needs no mount.
+    script = (
+        "import resource; from dask_strata.pipelines.cli import main;"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, 10**5)); main()"
+    )
+    ended = subprocess.run(
+        [sys.executable, "-B", "-c", script, "describe", file], capture_output=True, text=True
+    )
+    assert ended.returncode == 1
+    assert "TMPDIR" in ended.stderr
+    assert not re.search("damaged|Traceback", ended.stderr)
 
 
 def test_no_table_of_a_zip_is_left_out(tmp_path):

@@ -1,7 +1,10 @@
 import datetime as dt
+import errno
 import importlib.machinery
 import itertools
+import os
 import pickle
+import socket
 import sys
 import types
 from decimal import Decimal
@@ -230,6 +233,47 @@ def test_a_broken_file_is_named(tmp_path, keep, opened_first):
     file.unlink() if keep is None else file.write_bytes(file.read_bytes()[:keep])
     with pytest.raises(ds.StrataError, match=r"broken\.parquet"):
         ds.sketch(data).compute()
+
+
+@pytest.mark.parametrize("protocol", ["file", "memory"])
+def test_a_file_rewritten_at_the_same_size_and_time_is_refused(tmp_path, protocol):
+    old, new = (write(tmp_path / f"{v}", {"v": [v]}).read_bytes() for v in (1, 2))
+    fs, file = fsspec.filesystem(protocol), tmp_path / "a.parquet"
+    fs.pipe(str(file), old)
+    file.touch()
+    os.utime(file, ns=(1, 1))
+    data = ds.open_dataset(f"{protocol}://{file}")
+    assert (rows(data)["v"].tolist(), len(old)) == ([1], len(new))
+    fs.pipe(str(file), new)
+    os.utime(file, ns=(1, 1))
+    with pytest.raises(ds.StrataError, match=r"a\.parquet has changed"):
+        rows(data)
+
+
+def test_a_rewrite_under_the_same_footer_shows_in_the_time(tmp_path, monkeypatch):
+    plain = {"compression": None, "use_dictionary": False}
+    os.utime(file := write(tmp_path / "a.parquet", {"v": [0, 1, 9]}, **plain), ns=(1, 1))
+    data = ds.open_dataset(file)
+    assert data.npartitions == 1
+    write(file, {"v": [0, 8, 9]}, **plain)
+    with pytest.raises(ds.StrataError, match=r"a\.parquet has changed"):
+        rows(data)
+    # Each machine may have a copy of its own, made at another time.
+    write(file, {"v": [0, 1, 9]}, **plain)
+    monkeypatch.setattr(socket, "gethostname", lambda: "another")
+    assert rows(data)["v"].tolist() == [0, 1, 9]
+
+
+@pytest.mark.parametrize("number", [errno.EIO, errno.EMFILE, errno.ECONNRESET])
+def test_a_fault_of_the_machine_is_not_called_damage(tmp_path, monkeypatch, number):
+    def fail(*_):
+        raise OSError(number, os.strerror(number))
+
+    file = write(tmp_path / "a.parquet", {"v": [1]})
+    monkeypatch.setattr(pa, "OSFile", fail)
+    with pytest.raises(OSError, match=rf"a\.parquet: .*{os.strerror(number)}$") as caught:
+        rows(file)
+    assert pickle.loads(pickle.dumps(caught.value)).errno in (number, errno.EIO)
 
 
 def test_spark_timestamps_past_2262_do_not_wrap(tmp_path):

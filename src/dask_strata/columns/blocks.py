@@ -4,6 +4,7 @@ A block holds columns of one type, one after another, as float32, float64, int32
 """
 
 import datetime as dt
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
@@ -19,6 +20,8 @@ from dask_strata.columns import types
 from dask_strata.columns.ragged import Flags, Ints
 from dask_strata.device import array_module, on_gpu
 from dask_strata.partition import Partition, is_sparse, to_arrow
+
+logger = logging.getLogger(__name__)
 
 # A CPU block's scratch arrays should stay in cache. A GPU wants few launches, but sorts short
 # columns, which takes more memory than counting them.
@@ -254,8 +257,8 @@ def _from_objects(series: pd.Series) -> tuple[str, Any, Any]:
             # Arrow would drop nanoseconds, and the time of a datetime that stands among dates.
             convert = pd.to_timedelta if "duration" in kinds else pd.to_datetime
             return _from_arrow(pa.array(convert(series)))
-    except (pa.ArrowException, OverflowError, TypeError, ValueError):
-        pass
+    except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
+        logger.info("The objects of column %r have no one ordered type: %s", series.name, error)
     return _unordered(len(series))
 
 

@@ -5,15 +5,17 @@ passes over it once instead, into a copy that it can read by parts. A copy has n
 it goes with its process however that ends.
 """
 
+import errno
 import tempfile
 import threading
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 
 import pyarrow as pa
 
-from dask_strata.errors import FileAccessError
+from dask_strata.errors import MACHINE_ERRNOS, FileAccessError
 from dask_strata.sources.files import File
 
 #: A file of up to so many partitions is read where it is.
@@ -23,13 +25,26 @@ _CODEC = "zstd"
 _FINDING = threading.Lock()
 
 
+@contextmanager
+def in_tmpdir() -> Iterator[None]:
+    """Blame the temporary folder for a write that fails, and not the file that is being read."""
+    try:
+        yield
+    except OSError as error:
+        raise FileAccessError(
+            error.errno if error.errno in MACHINE_ERRNOS else errno.EIO,
+            f"Cannot write to the temporary folder {tempfile.tempdir or ''}: "
+            f"{error.strerror or error}. Set TMPDIR to a folder with room.",
+        ) from error
+
+
 class Copy:
     """Numbered parts, each a series of compressed fragments. It is complete or empty."""
 
-    def __init__(self, file: File) -> None:
-        self._name = file.name
+    def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._stream = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        with in_tmpdir():
+            self._stream = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._stream.close)
         #: By part, each fragment's offset, stored size and own size.
         self._places: dict[int, list[tuple[int, int, int]]] | None = None
@@ -52,14 +67,9 @@ class Copy:
             self._places = places
 
     def _write(self, data: memoryview) -> None:
-        try:
+        with in_tmpdir():
             while data:
                 data = data[self._stream.write(data) :]
-        except OSError as error:
-            raise FileAccessError(
-                f"Cannot copy {self._name} into {tempfile.gettempdir()}: {error}. "
-                "Set TMPDIR to a folder with room for it."
-            ) from error
 
     def read(self, part: int) -> Iterator[bytes]:
         for offset, n_stored, size in (self._places or {}).get(part, ()):
@@ -79,4 +89,4 @@ def copy_of(file: File, settings: Hashable, fragments: Iterator[tuple[int, bytes
 
 @lru_cache(maxsize=_COPIES_KEPT)
 def _kept(file: File, settings: Hashable) -> Copy:
-    return Copy(file)
+    return Copy()

@@ -4,6 +4,7 @@ Anything else is left to the host's reader, so both devices see the same values 
 """
 
 import glob
+import logging
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,6 +13,8 @@ import numpy as np
 from dask_strata.extras import require
 from dask_strata.partition import Schema
 from dask_strata.sources.parquet import RowGroups
+
+logger = logging.getLogger(__name__)
 
 
 def read(span: RowGroups, schema: Schema) -> Any:
@@ -39,8 +42,9 @@ def read(span: RowGroups, schema: Schema) -> Any:
                 # Otherwise cuDF adds hive columns of its own, from the whole of the path.
                 dataset_kwargs={"partitioning": None},
             )
-        except (RuntimeError, ValueError):
+        except (RuntimeError, ValueError) as error:
             # It refuses some sound files, such as those of a pandas index that counts in twos.
+            logger.info("cuDF refuses %s, so pyarrow reads it: %s", file.name, error)
             return None
     # A column that was once a pandas index comes back as one.
     frame = frame.reset_index(drop=set(stored) <= set(frame.columns))

@@ -4,14 +4,16 @@ The order is that of the paths given, and within a folder or glob that of the na
 compared as numbers. A file that might hold rows is never left out without a word.
 """
 
+import errno
 import glob
 import os
 import posixpath
 import re
+import socket
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote
 
@@ -20,6 +22,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from dask_strata import checks
 from dask_strata.errors import (
+    MACHINE_ERRNOS,
     FileAccessError,
     InvalidValueError,
     MissingFileError,
@@ -55,6 +58,8 @@ class File:
     #: As the file system gives it: compare it only for equality.
     modified: str
     format: str = ""
+    #: The machine that listed it. Another may have a copy of its own, with another time.
+    host: str = field(default_factory=socket.gethostname, compare=False, kw_only=True)
     #: The `name=value` folders above the file, as each column's name, value and type.
     hive: tuple[tuple[str, int | str | None, type], ...] = ()
 
@@ -71,11 +76,10 @@ class File:
     def reading(self) -> Iterator[None]:
         """Name this file in whatever goes wrong, and refuse it if it changed since its listing."""
         try:
-            if self.format != "scdl":
-                if not self.size:
-                    raise InvalidValueError(f"{self.name} is empty: it has 0 bytes.")
-                if self.is_local and os.stat(self.path).st_size != self.size:
-                    raise self.changed()
+            if not self.size and self.format != "scdl":
+                raise InvalidValueError(f"{self.name} is empty: it has 0 bytes.")
+            if self.is_local and self._has_changed():
+                raise self.changed()
             yield
         except (StrataError, MemoryError):
             raise
@@ -84,11 +88,23 @@ class File:
         except PermissionError as error:
             raise FileAccessError(f"Cannot read {self.name}: {error}") from error
         except Exception as error:
+            number = errno.EIO if isinstance(error, ConnectionError | TimeoutError) else None
+            if (number := number or getattr(error, "errno", None)) in MACHINE_ERRNOS:
+                raise FileAccessError(number, f"Cannot read {self.name}: {error}") from error
             # Each library has errors of its own for a damaged file.
             raise InvalidValueError(
                 f"Cannot read {self.name} as {self.format}: {str(error).rstrip('.')}. "
                 "It may be truncated or damaged. If it is of another kind, set format."
             ) from error
+
+    def _has_changed(self) -> bool:
+        # A CSV file's rows have a checksum, so its time does not matter.
+        timed = self.format != "csv" and self.host == socket.gethostname()
+        if self.format == "scdl":
+            parts = (f"{self.path}/{name}.npy" for name in ("data", "col_ptr", "row_ptr"))
+            return timed and any(_stamp(self.fs, part)[1] > self.modified for part in parts)
+        size, modified = _stamp(self.fs, self.path)
+        return size != self.size or (timed and modified != self.modified)
 
     def holding(self, columns: Collection[str]) -> "File":
         """This file, once it is known to have `columns`, which its folders then need not give."""

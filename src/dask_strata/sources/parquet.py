@@ -1,8 +1,8 @@
 """Parquet: runs from the footer alone, and spans of whole row groups."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -27,11 +27,16 @@ class RowGroups:
     n_bytes: int
     #: A named pandas index that only counts, which pandas stores as metadata alone.
     counted: Mapping[str, range]
+    #: The footer's size and checksum, which show a rewrite on any file system.
+    footer: tuple[int, int]
     threaded: bool = False
 
     def read_table(self, names: Sequence[str]) -> Mapping[str, pa.ChunkedArray]:
         stored = [name for name in names if name not in self.counted]
-        with _opened(self.file) as parquet:
+        with _stream(self.file) as stream:
+            if _footer(self.file, stream, self.footer[0]) != self.footer:
+                raise self.file.changed()
+            parquet = _parquet(self.file, stream)
             table = parquet.read_row_groups(self.groups, columns=stored, use_threads=self.threaded)
         counted = {
             name: pa.chunked_array([np.arange(r.start, r.stop, r.step, dtype=np.int64)])
@@ -40,26 +45,32 @@ class RowGroups:
         return dict(zip(table.column_names, table.columns, strict=True)) | counted
 
 
-@contextmanager
-def _opened(file: File) -> Iterator[pq.ParquetFile]:
+def _stream(file: File) -> Any:
     # Arrow reads exact byte ranges, so a remote file needs no read-ahead.
-    opened = pa.OSFile(file.path) if file.is_local else file.fs.open(file.path, cache_type="none")
-    with (
-        opened as stream,
-        pq.ParquetFile(
-            stream,
-            pre_buffer=not file.is_local,
-            page_checksum_verification=True,
-            # In nanoseconds, Spark's 9999-12-31 would wrap round to 1816.
-            coerce_int96_timestamp_unit="us",
-        ) as parquet,
-    ):
-        yield parquet
+    return pa.OSFile(file.path) if file.is_local else file.fs.open(file.path, cache_type="none")
+
+
+def _parquet(file: File, stream: Any) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        stream,
+        pre_buffer=not file.is_local,
+        page_checksum_verification=True,
+        # In nanoseconds, Spark's 9999-12-31 would wrap round to 1816.
+        coerce_int96_timestamp_unit="us",
+    )
+
+
+def _footer(file: File, stream: Any, size: int) -> tuple[int, int]:
+    stream.seek(max(file.size - size, 0))
+    return size, zlib.crc32(stream.read(size))
 
 
 def read_runs(file: File, partition_size: int) -> list[FileRun]:
-    with _opened(file) as parquet:
+    with _stream(file) as stream:
+        parquet = _parquet(file, stream)
         footer, schema = parquet.metadata, parquet.schema_arrow
+        # The footer is followed by its length and four letters.
+        stamp = _footer(file, stream, footer.serialized_size + 8)
     names = schema.names
     check_unique(file, names)
     groups = [footer.row_group(i) for i in range(footer.num_row_groups)]
@@ -76,7 +87,7 @@ def read_runs(file: File, partition_size: int) -> list[FileRun]:
     spans, row = [], 0
     for chosen, n_rows, n_bytes in _ranges(groups, row_bytes, partition_size):
         own = {name: values[row : row + n_rows] for name, values in counted.items()}
-        spans.append(RowGroups(file, chosen, n_rows, n_bytes, own))
+        spans.append(RowGroups(file, chosen, n_rows, n_bytes, own, stamp))
         row += n_rows
     return [table_run(file, columns, spans)]
 

@@ -3,6 +3,7 @@
 Nothing in the folder is written to, and nothing is unpickled.
 """
 
+import logging
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from dask_strata.partition import Positions
 from dask_strata.sources import matrices
 from dask_strata.sources.files import File
 from dask_strata.sources.runs import FileRun, MatrixType, with_hive
+
+logger = logging.getLogger(__name__)
 
 #: Each array's name in the header, its file, and its type in folders from before the header.
 _ARRAYS = {
@@ -152,8 +155,9 @@ def _feature_sets(file: File, paths: Sequence[Path], column: str | None) -> list
 def _labels(folder: Path, n_blocks: int) -> list[str]:
     try:
         labels = np.load(folder / "labels.npy", allow_pickle=False).tolist()
-    except (ValueError, FileNotFoundError):
+    except (ValueError, FileNotFoundError) as error:
         # Labels that are not all text are pickled, and reading them could run any code.
+        logger.info("The labels of %s are not read: %s", folder, error)
         labels = []
     return [str(label) for label in labels] if len(labels) == n_blocks else [""] * n_blocks
 

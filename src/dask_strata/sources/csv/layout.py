@@ -5,10 +5,10 @@ takes in rows of data.
 """
 
 import codecs
+import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -22,6 +22,8 @@ from dask_strata.sources.csv.text import Dialect
 from dask_strata.sources.csv.values import ANY_DATE, ANY_NUMBER, matches, present
 from dask_strata.sources.files import File
 from dask_strata.sources.runs import check_unique
+
+logger = logging.getLogger(__name__)
 
 _SEPARATORS = ",;\t|"
 _SAMPLE_BYTES = 2**18
@@ -54,7 +56,7 @@ class _Row:
 def layout_of(file: File, options: CsvOptions) -> CsvLayout:
     offset, sample = _sample(file, options)
     dialect = _dialect(sample, options)
-    rows = _rows(file, sample, dialect)
+    rows = _rows(file, options, offset, sample, dialect)
     if not rows:
         return CsvLayout(dialect, options.names or (), offset + len(sample))
     n_titles = _n_titles(rows) if options.skiprows is None and options.header is not False else 0
@@ -84,10 +86,10 @@ def layout_of(file: File, options: CsvOptions) -> CsvLayout:
 
 def _sample(file: File, options: CsvOptions) -> tuple[int, bytes]:
     """The first records after a byte-order mark and `skiprows` lines, and their offset."""
-    offset, to_skip, held = 0, options.skiprows or 0, b""
+    offset, to_skip, held, due = 0, options.skiprows or 0, bytearray(), _SAMPLE_BYTES
     lines = Dialect(",", "", "")
     text = csv_text.chunks(file, options, 0, _SAMPLE_BYTES)
-    for stretch in csv_text.stretches(file, options, lines, text, _SAMPLE_BYTES):
+    for stretch in csv_text.stretches(file, options, lines, text, 0, _SAMPLE_BYTES):
         if not offset and not held:
             if b"\0" in stretch[:4]:
                 raise csv_text.not_decodable(file, options, "it starts with a zero byte")
@@ -98,11 +100,14 @@ def _sample(file: File, options: CsvOptions) -> tuple[int, bytes]:
             size = sum(map(len, skipped))
             offset, to_skip, stretch = offset + size, to_skip - len(skipped), stretch[size:]
         held += stretch
-        cut = _rough_dialect(options).whole(held)
-        is_enough = cut and len(held[:cut].splitlines()) > _FEWEST_ROWS
-        if len(held) > csv_text.LONGEST_RECORD or (is_enough and len(held) > _SAMPLE_BYTES):
-            return offset, held[: cut or None]
-    return offset, held
+        if len(held) > due:
+            sample = bytes(held)
+            cut = _rough_dialect(options).whole(sample)
+            if len(held) > csv_text.LONGEST_RECORD or len(sample[:cut].splitlines()) > _FEWEST_ROWS:
+                return offset, sample[: cut or None]
+            # Doubling keeps the search for the end of an open quote linear.
+            due = min(2 * len(held), csv_text.LONGEST_RECORD)
+    return offset, bytes(held)
 
 
 def _rough_dialect(options: CsvOptions) -> Dialect:
@@ -118,20 +123,31 @@ def _dialect(sample: bytes, options: CsvOptions) -> Dialect:
     lines = list(islice(records, None if may_escape else _SAMPLE_ROWS))
     if options.sep and not may_escape:
         return dialect
-    found = _sniffed(b"\n".join(lines), quote, options.sep)
+    # DuckDB's time grows with the columns that it tries, so it is spared lines of too many.
+    rivals = [replace(dialect, sep=sep) for sep in options.sep or _SEPARATORS]
+    narrow = [line for line in lines if not any(_too_wide(line, rival) for rival in rivals)]
+    if lines and not narrow:
+        return next(rival for rival in rivals if _too_wide(lines[0], rival))
+    found = _sniffed(b"\n".join(narrow), quote, options.sep)
     escape = "\\" if may_escape and found.get("Escape") == "\\" else dialect.escape
     sep = options.sep or _not_a_decimal_comma(found.get("Delimiter", ","), lines)
     return replace(dialect, sep=sep, escape=escape)
+
+
+def _too_wide(record: bytes, dialect: Dialect) -> bool:
+    return len(record) >= csv_text.MOST_COLUMNS and dialect.width(record) > csv_text.MOST_COLUMNS
 
 
 def _sniffed(text: bytes, quote: str, sep: str | None) -> dict[str, Any]:
     """DuckDB's verdict, if it finds several columns. One odd row makes a strict sniff see one."""
     settings = {"quote": quote, "all_varchar": True} | ({"delim": sep} if sep else {})
     for lenient in ({}, {"ignore_errors": True}, {"null_padding": True, "parallel": False}):
-        with suppress(ValueError):
+        try:
             [found] = csv_text.query_text("sniff_csv", text, **settings, **lenient).to_pylist()
             if len(found["Columns"]) > 1:
                 return dict(found)
+        except ValueError as error:
+            logger.debug("DuckDB found no dialect with %s: %.200s", lenient, error)
     return {}
 
 
@@ -155,7 +171,9 @@ def _names_first(lines: Sequence[bytes], sep: str) -> bool:
     return b"," not in next(line for line in lines if sep.encode() in line)
 
 
-def _rows(file: File, sample: bytes, dialect: Dialect) -> list[_Row]:
+def _rows(
+    file: File, options: CsvOptions, offset: int, sample: bytes, dialect: Dialect
+) -> list[_Row]:
     """The first rows that are not blank, however many cells each has."""
     records = list(islice(dialect.records(sample), 10 * _SAMPLE_ROWS))
     blank = [dialect.is_blank(text) for _, text in records]
@@ -163,7 +181,16 @@ def _rows(file: File, sample: bytes, dialect: Dialect) -> list[_Row]:
     if not kept:
         return []
     texts = [records[i][1] for i in kept]
-    width = max(text.count(dialect.sep.encode()) for text in texts) + 1
+    last = offset + records[kept[-1]][0]
+    if not re.fullmatch(dialect.record, texts[-1]):
+        raise csv_text.open_quote(file, options, last, texts[-1])
+    widths = [dialect.width(text) for text in texts]
+    if (width := max(widths)) > csv_text.MOST_COLUMNS:
+        line = csv_text.line_at(file, options, offset + records[kept[widths.index(width)]][0])
+        raise InvalidValueError(
+            f"Line {line:,} of {file.name} has {width:,} cells, and the limit is "
+            f"{csv_text.MOST_COLUMNS:,}. If its line ends are sound, store it as Parquet or h5ad."
+        )
     # No cell is a lone line end, so only the padding of short rows is null.
     settings = {"null_padding": True, "nullstr": "\r", "new_line": "\\n"}
     try:
@@ -172,7 +199,7 @@ def _rows(file: File, sample: bytes, dialect: Dialect) -> list[_Row]:
         raise csv_text.malformed(file, dialect, error) from error
     cells = zip(*(column.to_pylist() for column in table.columns), strict=True)
     if len(table) != len(kept):
-        raise csv_text.open_quote(file, texts[-1])
+        raise csv_text.open_quote(file, options, last, texts[-1])
     return [
         _Row(
             records[i][0],

@@ -3,6 +3,7 @@
 A row with too few or too many cells is an error. Only rows without any value are passed over.
 """
 
+import logging
 import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,6 +22,8 @@ from dask_strata.sources.csv.layout import CsvLayout, layout_of
 from dask_strata.sources.csv.options import CsvOptions
 from dask_strata.sources.files import File
 from dask_strata.sources.runs import FileRun, table_run
+
+logger = logging.getLogger(__name__)
 
 # A span of a compressed file has to pass over all that comes before it, so there are fewer.
 _STREAM_PARTITION_FACTOR = 4
@@ -45,7 +48,9 @@ class Records:
         file, options, left, checksum = self.file, self.options, self.n_rows, 0
         read = csv_text.copied_chunks if self.from_copy else csv_text.chunks
         text = read(file, options, self.start)
-        for data, cells in _cells(file, options, self.layout, text, n_bytes=self.n_bytes):
+        for data, cells in _cells(
+            file, options, self.layout, text, self.start, n_bytes=self.n_bytes
+        ):
             checksum = zlib.crc32(data, checksum)
             # The last span leaves out the file's footer.
             cells = cells.slice(0, left)
@@ -79,7 +84,8 @@ def read_runs(file: File, partition_size: int, options: CsvOptions) -> list[File
     step, ranges = min(most, csv_text.STRETCH), [(layout.start, 0, 0, 0)]
     text = csv_text.chunks(file, options, layout.start, step)
     has_gaps = False
-    for data, cells in _without_footer(file, options, _cells(file, options, layout, text, step)):
+    stretches = _cells(file, options, layout, text, layout.start, step)
+    for data, cells in _without_footer(file, options, stretches):
         has_gaps = has_gaps or (len(layout.names) == 1 and _has_gap(data, layout))
         for column, values in zip(evidence.values(), cells.columns, strict=True):
             column.see(values)
@@ -112,6 +118,7 @@ def _cells(
     options: CsvOptions,
     layout: CsvLayout,
     text: Iterator[bytes],
+    start: int,
     size: int = csv_text.STRETCH,
     n_bytes: int | None = None,
 ) -> Iterator[tuple[bytes, pa.Table]]:
@@ -119,13 +126,13 @@ def _cells(
     width = len(layout.names)
     # A quoted empty cell is a row of a one-column file, and a value of a column read verbatim.
     settings = {"allow_quoted_nulls": width > 1 and TEXT not in (options.dtype or {}).values()}
-    for data in (
-        csv_text.stretches(file, options, layout.dialect, text, size, n_bytes) if width else ()
-    ):
+    stretches = csv_text.stretches(file, options, layout.dialect, text, start, size, n_bytes)
+    for data in stretches if width else ():
         try:
             cells = csv_text.parse(data.lstrip(b"\r\n"), layout.dialect, width, **settings)
-        except ValueError:
+        except ValueError as refusal:
             # DuckDB refuses mixed line ends and lines of spaces.
+            logger.debug("Parsing %s again with tidied lines: %.200s", file.name, refusal)
             records = (row for _, row in layout.dialect.records(data))
             tidy = b"".join(row + b"\n" for row in records if not layout.dialect.is_blank(row))
             try:

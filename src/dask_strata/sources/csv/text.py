@@ -4,6 +4,7 @@ Offsets count the bytes of the file once it is decompressed and in UTF-8.
 """
 
 import codecs
+import errno
 import re
 import tempfile
 import zipfile
@@ -18,12 +19,14 @@ import pyarrow as pa
 from fsspec.utils import infer_compression
 
 from dask_strata.errors import InvalidValueError, listing
-from dask_strata.sources.copies import copy_of
+from dask_strata.sources.copies import copy_of, in_tmpdir
 from dask_strata.sources.csv.options import CsvOptions
 from dask_strata.sources.files import File, may_be_data
 
 STRETCH = 8 * 2**20
 LONGEST_RECORD = 64 * 2**20
+#: DuckDB takes tens of kilobytes for each.
+MOST_COLUMNS = 100_000
 _LINE_END = rb"(?:\r\n|\n|\r)"
 
 
@@ -33,17 +36,23 @@ class Dialect:
     quote: str
     escape: str
 
+    @property
+    def _opens(self) -> str:
+        """Where a quote opens: at the start of a field or, as DuckDB has it, one space into it."""
+        edge = rf"(?<![^{re.escape(self.sep)}\r\n])"
+        return f"(?:{edge}|(?<={edge}[ ]))"
+
+    @property
+    def _quoted(self) -> str:
+        quote, escape = re.escape(self.quote), re.escape(self.escape)
+        escaped = "" if escape == quote else rf"|{escape}[\s\S]"
+        return f"{self._opens}{quote}(?:[^{quote}{escape}]++|{quote}{quote}{escaped})*+{quote}"
+
     def _text(self, stops: str) -> bytes:
         """The pattern of text up to an unquoted character of `stops`, or a quote left open."""
-        sep, quote, escape = map(re.escape, (self.sep, self.quote, self.escape))
-        if not quote:
+        if not (quote := re.escape(self.quote)):
             return rf"[^{stops}]*+".encode()
-        escaped = "" if escape == quote else rf"|{escape}[\s\S]"
-        quoted = f"{quote}(?:[^{quote}{escape}]++|{quote}{quote}{escaped})*+{quote}"
-        # A quote opens only at the start of a field or, as DuckDB has it, one space into it.
-        edge = rf"(?<![^{sep}\r\n])"
-        opens = f"(?:{edge}|(?<={edge}[ ]))"
-        return f"(?:[^{quote}{stops}]++|{opens}{quoted}|(?!{opens}){quote})*+".encode()
+        return f"(?:[^{quote}{stops}]++|{self._quoted}|(?!{self._opens}){quote})*+".encode()
 
     @property
     def record(self) -> bytes:
@@ -66,6 +75,12 @@ class Dialect:
             found = pattern.match(data, at)
             yield at, found[1] if found else data[at:]
             at = found.end() if found else len(data)
+
+    def width(self, record: bytes) -> int:
+        """At least the number of a record's cells, without the separators that quotes enclose."""
+        if self.quote and self.quote.encode() in record:
+            record = re.sub(self._quoted.encode(), b"", record)
+        return record.count(self.sep.encode()) + 1
 
     def is_blank(self, record: bytes) -> bool:
         return not record.strip(b" \t" + self.sep.encode())
@@ -90,6 +105,10 @@ def query(sql: str, parameters: Mapping[str, Any], cells: pa.Table | None = None
             return cursor.sql(sql, params=parameters).to_arrow_table()
         except (duckdb.InvalidInputException, duckdb.BinderException) as error:
             raise ValueError(str(error)) from error
+        except duckdb.OutOfMemoryException as error:
+            raise MemoryError(str(error)) from error
+        except duckdb.IOException as error:
+            raise OSError(errno.EIO, str(error)) from error
 
 
 def query_text(function: str, data: bytes, **settings: Any) -> pa.Table:
@@ -97,9 +116,11 @@ def query_text(function: str, data: bytes, **settings: Any) -> pa.Table:
     size = max(len(data) + 1, 2**16)
     settings |= {"header": False, "comment": "", "max_line_size": size, "buffer_size": size}
     arguments = "".join(f", {name} = ${name}" for name in settings)
-    with tempfile.TemporaryDirectory() as folder:
-        with open(path := f"{folder}/text.csv", "wb") as file:
-            file.write(data)
+    with ExitStack() as stack:
+        with in_tmpdir():
+            path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/text.csv"
+            with open(path, "wb") as file:
+                file.write(data)
         sql = f"FROM {function}($path, hive_partitioning = false{arguments})"
         return query(sql, {"path": path, **settings})
 
@@ -197,31 +218,37 @@ def stretches(
     options: CsvOptions,
     dialect: Dialect,
     text: Iterator[bytes],
+    start: int,
     size: int = STRETCH,
     n_bytes: int | None = None,
 ) -> Iterator[bytes]:
-    """`text`, or its first `n_bytes`, as valid UTF-8, cut between records about every `size`."""
-    held, tried, done = b"", 0, 0
+    """`text`, or its first `n_bytes`, as valid UTF-8, cut between records about every `size`.
+
+    `start` is its offset in the file.
+    """
+    held, tried, done = bytearray(), 0, 0
     try:
         for chunk in text:
             held += chunk
             if n_bytes is not None and done + len(held) >= n_bytes:
-                held = held[: n_bytes - done]
+                del held[n_bytes - done :]
                 break
             # Doubling keeps the search through a long record linear.
-            if len(held) >= max(size, 2 * tried):
-                cut = dialect.whole(held)
+            if len(held) >= max(size, min(2 * tried, LONGEST_RECORD + 1)):
+                cut = dialect.whole(data := bytes(held))
                 tried = 0 if cut else len(held)
                 if cut:
-                    yield _as_utf8(held[:cut])
-                held, done = held[cut:], done + cut
+                    yield _as_utf8(data[:cut])
+                del held[:cut]
+                done += cut
             if tried > LONGEST_RECORD:
-                raise open_quote(file, held)
+                raise open_quote(file, options, start + done, bytes(held[:40]))
+        data = bytes(held)
         # DuckDB would drop such a row without a word.
-        if n_bytes is None and (cut := dialect.whole(held + b"\n")) <= len(held):
-            raise open_quote(file, held[cut:])
-        if held:
-            yield _as_utf8(held)
+        if n_bytes is None and (cut := dialect.whole(data + b"\n")) <= len(data):
+            raise open_quote(file, options, start + done + cut, data[cut:])
+        if data:
+            yield _as_utf8(data)
     except UnicodeError as error:
         raise not_decodable(file, options, str(error)) from None
 
@@ -232,10 +259,22 @@ def _as_utf8(data: bytes) -> bytes:
     return data
 
 
-def open_quote(file: File, row: bytes) -> InvalidValueError:
+def line_at(file: File, options: CsvOptions, offset: int) -> int:
+    """The number of the line that starts at `offset`. Only a refusal pays for counting."""
+    feeds = returns = 0
+    for chunk in chunks(file, options, 0) if offset else ():
+        feeds += chunk.count(b"\n", 0, offset)
+        returns += chunk.count(b"\r", 0, offset)
+        if (offset := offset - len(chunk)) <= 0:
+            break
+    return max(feeds, returns) + 1
+
+
+def open_quote(file: File, options: CsvOptions, offset: int, row: bytes) -> InvalidValueError:
     return InvalidValueError(
         f"{file.name} has a quote that is never closed, or a row of over {LONGEST_RECORD >> 20} "
-        f"MiB, starting {row[:40].decode(errors='replace')!r}. The file may be truncated. "
+        f"MiB, in line {line_at(file, options, offset):,}, starting "
+        f"{row[:40].decode(errors='replace')!r}. The file may be truncated. "
         "If quotes are plain text in it, set quotechar=''."
     )
 
