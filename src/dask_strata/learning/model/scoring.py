@@ -20,6 +20,7 @@ from dask_strata.learning.model.snapshot import Snapshot
 from dask_strata.learning.model.tally import MetricTally
 from dask_strata.learning.nn.metrics import MetricCounts, Scores
 from dask_strata.learning.nn.network import Network
+from dask_strata.learning.runtime.threads import ThreadCount
 from dask_strata.learning.train.state import CLASSES
 
 _ROWS_A_READING = 65_536
@@ -35,7 +36,8 @@ class Scorer:
         self._network = Network.from_description(model.meta, self._device)
         self._n_classes = self._network.shape.n_classes
         self._body = {
-            name: torch.tensor(model.body[name], device=self._device)
+            # NumPy copies on one thread, where PyTorch would start all of its own.
+            name: torch.from_numpy(np.array(model.body[name])).to(self._device)
             for name in self._network.sizes
         }
         self._block = 1024 if self._device.type == "cpu" else 16_384
@@ -45,21 +47,24 @@ class Scorer:
         """Return each row's best classes and their probabilities, rows x min(k, classes)."""
         k = min(k, self._n_classes)
         classes, chances = np.empty((len(rows), k), np.int64), np.empty((len(rows), k), np.float32)
-        for block, scores in self._scores(rows, self._tensor(np.zeros(len(rows), np.int64)), k):
-            classes[block] = scores.classes.cpu().numpy()
-            chances[block] = (scores.best - scores.log_sum[:, None]).exp().cpu().numpy()
+        with ThreadCount() as threads:
+            labels = self._tensor(np.zeros(len(rows), np.int64))
+            for block, scores in self._scores(rows, labels, k, threads):
+                classes[block] = scores.classes.cpu().numpy()
+                chances[block] = (scores.best - scores.log_sum[:, None]).exp().cpu().numpy()
         return classes, chances
 
     @reusing_memory()
     def probabilities(self, rows: Rows) -> NDArray[np.float32]:
         """Return rows x classes."""
         result = torch.empty(len(rows), self._n_classes)
-        for blocks in self._embedded(rows):
-            for start, weights in self._class_weights():
-                for block, embeddings in blocks:
-                    result[block, start : start + len(weights)] = (embeddings @ weights.T).cpu()
-            for block, _ in blocks:
-                result[block] = result[block].softmax(1)
+        with ThreadCount() as threads:
+            for blocks in self._embedded(rows, threads):
+                for start, weights in self._class_weights():
+                    for block, embeddings in threads.adjusting(blocks):
+                        result[block, start : start + len(weights)] = (embeddings @ weights.T).cpu()
+                for block, _ in threads.adjusting(blocks):
+                    result[block] = result[block].softmax(1)
         return result.numpy()
 
     @reusing_memory()
@@ -70,27 +75,30 @@ class Scorer:
         numbers = rows.labels.astype(np.int64)
         unseen, at = np.unique(numbers[numbers < 0], return_inverse=True)
         numbers[numbers < 0] = self._n_classes + at
-        labels = self._tensor(numbers)
-        weights = self._tensor(np.ones(len(rows)) if rows.weights is None else rows.weights)
-        counts = MetricCounts(self._n_classes, unseen, self._device)
-        for block, scores in self._scores(rows, labels, min(5, self._n_classes)):
-            counts.add(scores, labels[block], weights[block])
-        return counts.read()
+        with ThreadCount() as threads:
+            labels = self._tensor(numbers)
+            weights = self._tensor(np.ones(len(rows)) if rows.weights is None else rows.weights)
+            counts = MetricCounts(self._n_classes, unseen, self._device)
+            for block, scores in self._scores(rows, labels, min(5, self._n_classes), threads):
+                counts.add(scores, labels[block], weights[block])
+            return counts.read()
 
-    def _scores(self, rows: Rows, labels: Tensor, k: int) -> Iterator[tuple[slice, Scores]]:
-        for blocks in self._embedded(rows):
+    def _scores(
+        self, rows: Rows, labels: Tensor, k: int, threads: ThreadCount
+    ) -> Iterator[tuple[slice, Scores]]:
+        for blocks in self._embedded(rows, threads):
             scores = [Scores.none(len(embeddings), k, self._device) for _, embeddings in blocks]
             for start, weights in self._class_weights():
-                for i, (block, embeddings) in enumerate(blocks):
+                for i, (block, embeddings) in enumerate(threads.adjusting(blocks)):
                     scores[i] = scores[i].including(embeddings, labels[block], weights, start)
             yield from zip((block for block, _ in blocks), scores, strict=True)
 
-    def _embedded(self, rows: Rows) -> Iterator[list[tuple[slice, Tensor]]]:
+    def _embedded(self, rows: Rows, threads: ThreadCount) -> Iterator[list[tuple[slice, Tensor]]]:
         """Yield blocks of embeddings, as many together as share one reading of the classes."""
         for first in range(0, len(rows), _ROWS_A_READING):
             last = min(first + _ROWS_A_READING, len(rows))
             blocks = []
-            for low in range(first, last, self._block):
+            for low in threads.adjusting(range(first, last, self._block)):
                 high = min(low + self._block, last)
                 batch = as_batch(rows.take(np.arange(low, high)), self._device)
                 blocks.append((slice(low, high), self._network.embed(self._body, batch)))

@@ -2,7 +2,8 @@
 
 Steps run in windows. After each, the ranks pool their clocks and stop flags, and every decision
 follows from the pooled values, so all ranks validate, checkpoint and stop at the same step. Without
-a deadline nothing that changes the weights depends on the clock, so a CPU run repeats exactly.
+a deadline nothing that changes the weights depends on the clock, so a CPU run repeats exactly for
+as long as it keeps its threads.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from dask_strata.learning.nn.shampoo import next_refresh
 from dask_strata.learning.runtime.group import Group
 from dask_strata.learning.runtime.host import without_denormals
 from dask_strata.learning.runtime.replay import empty_cache, replaying
+from dask_strata.learning.runtime.threads import ThreadCount
 from dask_strata.learning.train.budget import WARM_UP_STEPS, Budget, Schedule
 from dask_strata.learning.train.contracts import Hooks, Outcome, Progress, StopReason, TrainingPlan
 from dask_strata.learning.train.history import History
@@ -56,6 +58,7 @@ def train(
     group: Any = None,
     hooks: Hooks = _NO_HOOKS,
     resume: Snapshot | None = None,
+    threads: int | None = None,
 ) -> Outcome:
     """Train this rank's share of a model. Every rank of the group must call it.
 
@@ -67,11 +70,14 @@ def train(
         A gloo or NCCL process group, or None for a rank on its own.
     resume
         A checkpoint from any number of shards, with at least this rank's classes.
+    threads
+        The most threads to use. By default, PyTorch's count.
     """
     try:
-        with torch.enable_grad(), without_denormals(), reusing_memory():
+        own = ThreadCount(threads, steady=plan.deadline is None)
+        with torch.enable_grad(), without_denormals(), reusing_memory(), own:
             ranks = Group(group, torch.device(device))
-            return _TrainingLoop(shape, rows, validation, plan, ranks, hooks, resume).run()
+            return _TrainingLoop(shape, rows, validation, plan, ranks, hooks, resume, own).run()
     except RuntimeError as error:
         # RMM's allocator reports it as a plain error.
         if not isinstance(error, torch.OutOfMemoryError) and "out_of_memory" not in str(error):
@@ -97,11 +103,13 @@ class _TrainingLoop:
         group: Group,
         hooks: Hooks,
         resume: Snapshot | None,
+        threads: ThreadCount,
     ) -> None:
         self._rows, self._plan, self._group, self._hooks = rows, plan, group, hooks
         self._time = Timekeeper(plan.deadline, group)
-        sizes, held_out, threads = group.pool(
-            sum(rows.sizes), sum(validation.sizes), torch.get_num_threads()
+        self._threads = threads
+        sizes, held_out, cores = group.pool(
+            sum(rows.sizes), sum(validation.sizes), threads.take_free_cores()
         )
         self._n_rows = int(sum(sizes))
         if not self._n_rows:
@@ -114,7 +122,7 @@ class _TrainingLoop:
                 plan,
                 n_rows=self._n_rows,
                 n_ranks=group.size,
-                core_seconds=self._time.left * sum(threads),
+                core_seconds=self._time.left * sum(cores),
                 gpu=group.device.type == "cuda",
             )
         self._layout = EpochLayout.of(sizes, self._recipe.batch_size)
@@ -131,7 +139,7 @@ class _TrainingLoop:
         self._first_step, self._reported = self._steps, -math.inf
 
     def run(self) -> Outcome:
-        batches = self._batches()
+        batches = self._threads.adjusting(self._batches())
         eager, device = self._step, self._group.device
         with replaying(eager, device) if eager.replayable else nullcontext(eager) as step:
             self._time.lap("setup")
@@ -211,7 +219,7 @@ class _TrainingLoop:
         self._average()
         counts = None
         if not self._time.interrupted:
-            counts = self._validation.count(self._state, self._budget, self._time)
+            counts = self._validation.count(self._state, self._budget, self._time, self._threads)
         epoch = self._steps / self._layout.steps
         if self._history.add_record(self._steps, epoch, self._time.elapsed, counts) and not final:
             self._state.keep_as_best()

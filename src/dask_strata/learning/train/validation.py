@@ -17,6 +17,7 @@ from dask_strata.learning.data.rows import UNKNOWN_CLASS, Buckets, Rows
 from dask_strata.learning.nn.metrics import MetricCounts, Scores
 from dask_strata.learning.nn.network import Network
 from dask_strata.learning.runtime.group import Group
+from dask_strata.learning.runtime.threads import ThreadCount
 from dask_strata.learning.train.budget import Budget
 from dask_strata.learning.train.recipe import Recipe
 from dask_strata.learning.train.state import CLASSES, TrainingState
@@ -54,7 +55,9 @@ class Validation:
         guess = self._affordable(budget, clock) * self._batch_cost * budget.step_seconds
         return clock.latest.get("validation", guess)
 
-    def count(self, state: TrainingState, budget: Budget, clock: Timekeeper) -> MetricCounts | None:
+    def count(
+        self, state: TrainingState, budget: Budget, clock: Timekeeper, threads: ThreadCount
+    ) -> MetricCounts | None:
         """Validate the latest model, unless there are no rows or there is no time."""
         n_batches = self._affordable(budget, clock)
         if not n_batches or self.seconds(budget, clock) > clock.left + _OVERRUN_SECONDS:
@@ -65,7 +68,7 @@ class Validation:
         counts = MetricCounts(n_classes, np.array([UNKNOWN_CLASS]), device)
         nothing = Rows.none(network.shape)
         batches = epoch_batches(self._rows, nothing, self._layout, [group.rank], device)
-        for batch in islice(batches, n_batches):
+        for batch in threads.adjusting(islice(batches, n_batches)):
             embeddings, labels, amounts = gather_rows(network.embed(weights, batch), batch, group)
             real = amounts > 0
             labels = torch.where(labels < 0, n_classes, labels)[real]
