@@ -180,6 +180,37 @@ def note_rows(folder):
     _around_training(train)
 
 
+def note_validation_rows(noted):
+    """Add to `noted` the encoded rows that each fit in this process holds out."""
+
+    def train(real, shape, rows, validation, *args, **options):
+        buckets = map(validation.read, range(len(validation.sizes)))
+        noted.append({tuple(row) for bucket in buckets for row in bucket.ranks.tolist()})
+        return real(shape, rows, validation, *args, **options)
+
+    _around_training(train)
+
+
+class _Starved:
+    """A process group whose sums ask PyTorch for more memory than there is."""
+
+    def __init__(self, group):
+        self._group = group
+
+    def __getattr__(self, name):
+        return getattr(self._group, name)
+
+    def allreduce(self, tensors):
+        return tensors[0].new_empty(2**58)
+
+
+def starve_a_collective(victim):
+    def train(real, *args, group, **options):
+        return real(*args, group=_Starved(group) if group.rank() == victim else group, **options)
+
+    _around_training(train)
+
+
 def note_deadlines(folder):
     """Each rank makes a file that is named after its deadline."""
 

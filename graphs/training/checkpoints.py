@@ -1,14 +1,24 @@
 """The client's side of checkpoints: fetching the ranks' pieces, and keeping the last whole one."""
 
+import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from dask_strata.graphs.training import worker_rank
 from dask_strata.graphs.training.executors import Call
 from dask_strata.graphs.training.gang import Gang
+from dask_strata.learning.data.dealing import Holdout
 from dask_strata.learning.data.encoding import Encoder
+from dask_strata.learning.data.survey import Census
 from dask_strata.learning.model.checkpoints import Checkpoint, CheckpointFolder
-from dask_strata.learning.model.snapshot import Snapshot
+from dask_strata.learning.model.snapshot import TRAINING, Snapshot
+
+logger = logging.getLogger(__name__)
+
+_ELIGIBLE, _HOMES, _CHECKSUMS = (f"{TRAINING}.holdout.{x}" for x in ("eligible", "homes", "order"))
 
 
 class CheckpointCollector:
@@ -20,6 +30,8 @@ class CheckpointCollector:
         The last whole checkpoint.
     _found
         The checkpoint that was in the folder, until `begin` takes it up.
+    _encoder, _facts, _split
+        What is stored with each checkpoint. `_split` has the arrays that fix the validation rows.
     _asked, _fetching
         The gang and the step that were last asked for, and the pieces that are on their way.
     """
@@ -35,17 +47,41 @@ class CheckpointCollector:
     def step(self) -> int | None:
         return None if self.latest is None else int(self.latest.meta["step"])
 
-    def begin(self, encoder: Encoder, facts: Mapping[str, Any]) -> Encoder:
-        """Take up the folder's checkpoint, if there is one. Returns the encoder to train with."""
-        if self._folder is not None and self._found is not None:
-            self._folder.check_same_fit(self._found, facts)
-            encoder, self.latest, facts = (
-                self._found.encoder,
-                self._found.snapshot,
-                self._found.facts,
+    def seed(self, drawn: int) -> int:
+        """The seed of a fit that was given none: that of the fit which it resumes, if any."""
+        return drawn if self._found is None else int(self._found.facts.get("seed", drawn))
+
+    def begin(
+        self, encoder: Encoder, census: Census, rate: float | None, facts: Mapping[str, Any]
+    ) -> tuple[Encoder, Holdout]:
+        """Take up the folder's checkpoint, if there is one. Returns what to train with.
+
+        A fit that resumes holds out the rows that the checkpoint's did, whatever sample it reads.
+        """
+        found, self._found, checksums = self._found, None, census.checksums
+        if self._folder is not None and found is not None:
+            self._folder.check_same_fit(found, facts)
+            encoder, self.latest, facts = found.encoder, found.snapshot, {**facts, **found.facts}
+            logger.info("Resuming from step %s in %s.", self.step, self._folder.path)
+        holdout = census.holdout(encoder.classes, rate)
+        if self._folder is not None and found is not None and _HOMES in found.snapshot.body:
+            body = found.snapshot.body
+            holdout = Holdout(facts["holdout_rate"], body[_ELIGIBLE], body[_HOMES])
+            earlier = dict(body[_CHECKSUMS].tolist())
+            # Rows are held out by their place in their partition.
+            moved = any(earlier.get(number, own) != own for number, own in checksums.items())
+            if holdout.rate and moved:
+                self._folder.refuse("partitions, or the order of its rows")
+            checksums = earlier | checksums
+        elif found is not None and holdout.rate:
+            logger.warning(
+                "The checkpoint does not say which rows it held out. Unless random_state is set, "
+                "and the partitions and validation are as before, some were trained on."
             )
-        self._encoder, self._facts, self._found = encoder, facts, None
-        return encoder
+        self._encoder, self._facts = encoder, {**facts, "holdout_rate": holdout.rate}
+        order = np.array(list(checksums.items()), np.int64)
+        self._split = {_ELIGIBLE: holdout.eligible, _HOMES: holdout.homes, _CHECKSUMS: order}
+        return encoder, holdout
 
     def poll(self, gang: Gang) -> None:
         """Keep a checkpoint that has arrived, and ask for a newer one. Never waits for a rank."""
@@ -53,9 +89,12 @@ class CheckpointCollector:
             self._fetching = []
         if self._fetching and all(call.done() for call in self._fetching):
             pieces = [None if call.exception() else call.result() for call in self._fetching]
-            self._fetching = []
             if all(piece is not None for piece in pieces):
                 self._keep(gang, Snapshot.join(pieces))  # type: ignore[arg-type]
+            else:
+                error = next(filter(None, (call.exception() for call in self._fetching)), None)
+                logger.info("Skipped a checkpoint: %s", error or "a worker rank had moved on")
+            self._fetching = []
         step = gang.checkpoint_step
         if not self._fetching and step is not None and (gang.id, step) != self._asked:
             self._asked = (gang.id, step)
@@ -65,5 +104,6 @@ class CheckpointCollector:
 
     def _keep(self, gang: Gang, snapshot: Snapshot) -> None:
         if self._folder is not None:
-            self._folder.commit(gang.id, Checkpoint(self._encoder, snapshot, self._facts))
+            whole = replace(snapshot, body={**snapshot.body, **self._split})
+            self._folder.commit(gang.id, Checkpoint(self._encoder, whole, self._facts))
         self.latest = snapshot

@@ -4,10 +4,12 @@ Both hand out futures, so that one supervisor serves for both.
 """
 
 import concurrent.futures
+import logging
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, Protocol, Self
 
 import dask
@@ -16,17 +18,27 @@ from dask.core import get_dependencies
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import TaskRef
 from distributed import Client, Lock, get_worker, secede, span, worker_client
+from distributed.comm import CommClosedError
 from distributed.worker import thread_state
 
+from dask_strata.errors import InvalidTypeError, StrataError
 from dask_strata.graphs.layers import Layer, literal
 from dask_strata.graphs.run import current_client, local_threads
 
 Message = dict[str, Any]
+logger = logging.getLogger(__name__)
 LOCAL = "local"
 #: Above what the user's own graphs get, so that their backlog does not hold up a gang.
 _PRIORITY = 1000
 _this_thread = threading.local()
 _local_lock = threading.Lock()
+#: By client and gang, who is told of the ranks' messages. A client has one handler for a topic.
+_listeners: dict[str, dict[str, Callable[[Message], None]]] = {}
+_subscribing = threading.Lock()
+
+
+class SchedulerLostError(StrataError, ConnectionError):
+    """The client lost its scheduler, or was closed, during a fit."""
 
 
 class Future(Protocol):
@@ -69,10 +81,10 @@ class Executor(Protocol):
 
     def cancel(self, futures: Sequence[Future]) -> None: ...
 
-    def subscribe(self, topic: str, listener: Callable[[Message], None]) -> Channel:
+    def subscribe(self, gang: str, listener: Callable[[Message], None]) -> Channel:
         """A channel for long tasks, whose messages reach `listener` until `unsubscribe`."""
 
-    def unsubscribe(self, topic: str) -> None: ...
+    def unsubscribe(self, gang: str) -> None: ...
 
     def shared_lock(self) -> Any:
         """A lock that all fits on this executor share."""
@@ -82,11 +94,38 @@ class Executor(Protocol):
 def current_executor() -> Iterator[Executor]:
     if hasattr(thread_state, "key"):
         # The caller is a task. It gives up its thread, which the fit's own tasks may need.
-        with worker_client() as client:
+        with worker_client() as client, _naming_a_lost_scheduler(client):
             yield ClusterExecutor(client)
+    elif (client := current_client()) is None:
+        yield LocalExecutor()
     else:
-        client = current_client()
-        yield LocalExecutor() if client is None else ClusterExecutor(client)
+        with _naming_a_lost_scheduler(client):
+            yield ClusterExecutor(client)
+
+
+def check_can_wait() -> None:
+    """Refuse to block the event loop on which the client does its work."""
+    if (client := current_client()) is not None and client.asynchronous:
+        raise InvalidTypeError(
+            "fit waits for the cluster, so it cannot run on an asynchronous client's event loop. "
+            "Use an ordinary Client, or: await asyncio.to_thread(model.fit, data, y)"
+        )
+
+
+@contextmanager
+def _naming_a_lost_scheduler(client: Client) -> Iterator[None]:
+    """The loss shows as any of several errors, depending on what the fit was waiting for."""
+    address = client.scheduler.address
+    try:
+        yield
+    except Exception as error:
+        if client.status == "running" and not isinstance(error, CommClosedError):
+            raise
+        logger.debug("The loss of the scheduler showed as this error.", exc_info=True)
+        raise SchedulerLostError(
+            f"Lost the connection to the scheduler at {address} during the fit. Connect again and "
+            "repeat the fit, which resumes if it had a checkpoint_dir."
+        ) from None
 
 
 def _needed(layers: Sequence[Layer]) -> tuple[HighLevelGraph, list[list[Any]]]:
@@ -137,8 +176,8 @@ class WorkerChannel:
     folder: str | None = None
     in_caller = False
 
-    def __init__(self, topic: str) -> None:
-        self._topic = topic
+    def __init__(self, topic: str, gang: str) -> None:
+        self._topic, self._gang = topic, gang
 
     def open(self) -> None:
         self._worker, self._key = get_worker(), thread_state.key
@@ -149,7 +188,7 @@ class WorkerChannel:
         secede()
 
     def send(self, message: Message) -> None:
-        self._worker.log_event(self._topic, message)
+        self._worker.log_event(self._topic, {"gang": self._gang, **message})
 
     def cancelled(self) -> bool:
         task = self._worker.state.tasks.get(self._key)
@@ -166,6 +205,9 @@ class ClusterExecutor:
         self.client = client
 
     def workers(self) -> dict[str, int]:
+        # Asking would wait out the client's attempts to connect again.
+        if self.client.status != "running":
+            raise CommClosedError
         return dict(self.client.nthreads())
 
     def start(self, *layers: Layer) -> list[list[Future]]:
@@ -188,16 +230,33 @@ class ClusterExecutor:
         if futures and self.client.status == "running":
             self.client.cancel([getattr(future, "source", future) for future in futures])
 
-    def subscribe(self, topic: str, listener: Callable[[Message], None]) -> Channel:
-        self.client.subscribe_topic(topic, lambda event: listener(event[1]))
-        return WorkerChannel(topic)
+    def subscribe(self, gang: str, listener: Callable[[Message], None]) -> Channel:
+        # The scheduler never forgets a topic. It has one for each client already, and empties that
+        # once the client has gone, so this leaves nothing behind even if the client is killed.
+        topic = self.client.id
+        with _subscribing:
+            if topic not in _listeners:
+                self.client.subscribe_topic(topic, partial(_pass_on, topic))
+            _listeners.setdefault(topic, {})[gang] = listener
+        return WorkerChannel(topic, gang)
 
-    def unsubscribe(self, topic: str) -> None:
-        if self.client.status == "running":
-            self.client.unsubscribe_topic(topic)
+    def unsubscribe(self, gang: str) -> None:
+        topic = self.client.id
+        with _subscribing:
+            if _listeners.get(topic, {}).pop(gang, None) and not _listeners[topic]:
+                del _listeners[topic]
+                if self.client.status in ("running", "connecting"):
+                    self.client.unsubscribe_topic(topic)
 
     def shared_lock(self) -> Any:
         return Lock("strata-turn")
+
+
+def _pass_on(topic: str, event: tuple[float, Any]) -> None:
+    _, message = event
+    gang = message.get("gang", "") if isinstance(message, dict) else ""
+    if listener := _listeners.get(topic, {}).get(gang):
+        listener(message)
 
 
 class ThreadChannel:
@@ -264,10 +323,10 @@ class LocalExecutor:
             assert isinstance(future, Call)
             future.cancel_flag.set()
 
-    def subscribe(self, topic: str, listener: Callable[[Message], None]) -> Channel:
+    def subscribe(self, gang: str, listener: Callable[[Message], None]) -> Channel:
         return ThreadChannel(listener)
 
-    def unsubscribe(self, topic: str) -> None:
+    def unsubscribe(self, gang: str) -> None:
         pass
 
     def shared_lock(self) -> Any:

@@ -77,11 +77,10 @@ class Gang:
         self._stopped_since = math.inf
         self._started: list[Future] = []
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._topic = f"strata-gang-{self.id}"
         self.ranks: list[Call] = []
 
     def start(self) -> None:
-        channel = self.executor.subscribe(self._topic, self._inbox.put)
+        channel = self.executor.subscribe(self.id, self._inbox.put)
         for spec, worker in zip(self.specs, self.workers, strict=True):
             own = copy.copy(channel)
             self.ranks.append(
@@ -225,9 +224,8 @@ class Gang:
     def cancel(self) -> None:
         """Have every rank stop and drop what it holds. They do so within a few steps."""
         running = [future for future in (*self.ranks, *self._started) if not future.done()]
+        self.executor.unsubscribe(self.id)
         self.executor.cancel(running)
-        if self.ranks:
-            self.executor.unsubscribe(self._topic)
         self.ranks, self._started = [], []
 
 

@@ -4,6 +4,7 @@ Under a deadline they read in waves, and stop while there is still time to train
 read afresh for the second pass, unless the first found them all small enough to keep.
 """
 
+import logging
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -27,6 +28,8 @@ from dask_strata.learning.data.encoding import Encoder
 from dask_strata.learning.data.features import FeatureLayout, Features
 from dask_strata.learning.data.survey import Census
 from dask_strata.partition import Partition
+
+logger = logging.getLogger(__name__)
 
 #: The shares of the time left that each pass may take. The survey has more if it is the only read.
 _SURVEY, _ONLY_READ, _SCATTER, _VALIDATION = 0.3, 0.5, 0.45, 0.15
@@ -121,6 +124,7 @@ class Passes(AbstractContextManager["Passes"]):
         futures = [root, facts, *kept]
         tick = self._ticker("sketch", len(self._surveyed), reads.size, len(wave), len(futures))
         if not gang.wait(futures, until, needs_ranks=False, tick=tick):
+            logger.info("Gave up surveying %d partitions that took too long.", len(wave))
             self._executor.cancel(futures)
             return None
         self._surveyed += wave
@@ -193,6 +197,7 @@ class Passes(AbstractContextManager["Passes"]):
             finally:
                 self._executor.cancel([future for future in futures if not future.done()])
             if not in_time:
+                logger.info("Gave up scattering %d partitions that took too long.", len(wave))
                 break
             done += len(wave)
             pace.record(len(wave), time.monotonic() - began)

@@ -1,5 +1,6 @@
 """A whole fit: survey, scatter and train, with a new gang whenever one breaks, by one deadline."""
 
+import logging
 import time
 import uuid
 from collections.abc import Mapping, Sequence
@@ -29,6 +30,8 @@ from dask_strata.learning.model.snapshot import TRAINING, Snapshot
 from dask_strata.learning.nn.shards import shard_range
 from dask_strata.learning.train import recipe
 from dask_strata.learning.train.contracts import TrainingPlan
+
+logger = logging.getLogger(__name__)
 
 #: Gangs that may break in a row with no new checkpoint, and the longest wait for any worker.
 _MOST_FAILURES = 3
@@ -89,6 +92,8 @@ class _Supervisor:
         The worker ranks of the present attempt.
     _checkpoints
         Has the last whole checkpoint, from which the next attempt starts.
+    _holdout
+        Chooses the validation rows, alike in every attempt.
     _history
         What becomes the model's `history_`.
     _id, _reported
@@ -100,6 +105,9 @@ class _Supervisor:
         self._id = uuid.uuid4().hex[:8]
         self._reported: tuple[tuple[str, int], float] = (("", 0), 0.0)
         self._checkpoints = CheckpointCollector(request.folder)
+        if not request.seeded:
+            seed = self._checkpoints.seed(request.plan.random_state)
+            self._request = replace(request, plan=replace(request.plan, random_state=seed))
         self._history: dict[str, Any] = {"restarts": []}
 
     def run(self) -> Fitted:
@@ -111,7 +119,9 @@ class _Supervisor:
             seed = request.plan.random_state
             with Passes(self._executor, request.data, clock, seed, self._report_pass) as passes:
                 encoder, census = passes.survey(self._gang, request.features)
-                encoder = self._checkpoints.begin(encoder, self._facts(census))
+                rate = 0.0 if isinstance(request.validation, Labelled) else request.validation
+                facts = self._facts(census)
+                encoder, self._holdout = self._checkpoints.begin(encoder, census, rate, facts)
                 self._check_room(encoder)
                 clock.book("sketch")
                 self._history["resumed_from"] = self._checkpoints.step
@@ -144,16 +154,21 @@ class _Supervisor:
             except TimeLimitError:
                 if self._checkpoints.latest is None:
                     raise
+            step = self._checkpoints.step
+            logger.warning("Time ran out, so the model is that of the checkpoint at step %d.", step)
             return self._from_checkpoint(encoder, self._checkpoints.latest)
 
     def _choose_workers(self, lost: Sequence[str]) -> list[str]:
         """A worker for each rank. After a loss, there are no more ranks than workers."""
-        give_up = time.monotonic() + _WORKER_SECONDS
+        give_up, waited = time.monotonic() + _WORKER_SECONDS, False
         while not (workers := sorted(self._executor.workers())):
             if time.monotonic() > self._clock.cutoff:
                 raise self._clock.too_short("the cluster had no workers")
             if time.monotonic() > give_up:
                 raise WorkersLostError(f"The cluster has had no workers for {_WORKER_SECONDS:g} s.")
+            if not waited:
+                logger.warning("The cluster has no workers. Waiting up to %g s.", _WORKER_SECONDS)
+            waited = True
             time.sleep(0.05)
         wanted = self._request.n_shards or len(workers)
         return list(islice(cycle(workers), min(wanted, len(workers)) if lost else wanted))
@@ -167,14 +182,20 @@ class _Supervisor:
                 "workers run out of memory, give them more, add workers, or lower the Dask setting "
                 "strata.spool_memory."
             ) from None
+        logger.warning("Training starts again from step %d. %s.", step, broken)
         restarts.append({"lost": broken.lost, "step": step, "elapsed": self._clock.elapsed})
         self._publish("recover", lost=broken.lost, step=step)
 
     def _facts(self, census: Census) -> dict[str, Any]:
         """What tells this fit from another. A sample of the rows says nothing about them all."""
-        seed = self._request.plan.random_state if self._request.seeded else None
-        facts = {"features": self._request.features.digest(), "random_state": seed}
-        whole = len(census.rows) == self._request.data.feed.npartitions
+        request, validation = self._request, self._request.validation
+        facts = {
+            "features": request.features.digest(),
+            "random_state": request.plan.random_state if request.seeded else None,
+            "seed": request.plan.random_state,
+            "validation": "data" if isinstance(validation, Labelled) else validation,
+        }
+        whole = len(census.rows) == request.data.feed.npartitions
         return {**facts, "rows": census.digest, "weights": census.top_weight} if whole else facts
 
     def _check_room(self, encoder: Encoder) -> None:
@@ -191,9 +212,7 @@ class _Supervisor:
         if not gang.wait_ready(clock.cutoff):
             raise clock.too_short("the worker ranks were still starting")
         clock.book("recover" if self._history["restarts"] else "start")
-        rate = 0.0 if isinstance(validation, Labelled) else validation
-        holdout = census.holdout(encoder.classes, rate)
-        share = passes.scatter(gang, encoder, census, holdout)
+        share = passes.scatter(gang, encoder, census, self._holdout)
         if not share:
             raise clock.too_short("the first rows were still on their way to the worker ranks")
         self._history["share_read"] = share

@@ -5,6 +5,7 @@ its assignment. All that it holds goes when its task ends, and cancelling the ta
 """
 
 import gc
+import logging
 import queue
 import time
 import traceback
@@ -24,10 +25,7 @@ from dask_strata.learning.model.snapshot import Snapshot
 from dask_strata.learning.model.stored import write_ranges
 from dask_strata.learning.train.contracts import Hooks, Outcome, Progress, TrainingPlan
 
-_TALKING_TO_PEERS = (
-    "dask_strata.learning.runtime.group",
-    "dask_strata.learning.runtime.rendezvous",
-)
+logger = logging.getLogger(__name__)
 _CANCELLED = "cancelled"
 
 
@@ -83,6 +81,7 @@ def serve(spec: RankSpec, channel: Channel) -> Outcome | str:
     channel.open()
     torch = require("torch")
     from dask_strata.learning.runtime import host, rendezvous, replay
+    from dask_strata.learning.runtime.group import PeerLostError
 
     # Memory is reused from here on, since the tasks that encode rows gain as much as training does.
     with reusing_memory(), _registered(spec, channel) as state:
@@ -90,27 +89,24 @@ def serve(spec: RankSpec, channel: Channel) -> Outcome | str:
         host.check_usable(device)
         card = str(torch.cuda.get_device_properties("cuda").uuid) if device == "cuda" else None
         store = rendezvous.open_store(channel.host) if spec.rank == 0 and spec.size > 1 else None
-        # Read before any rank in this process can have changed it.
-        threads = torch.get_num_threads()
         port = 0 if store is None else store.port
         ready = {"host": channel.host, "port": port, "card": card}
         channel.send({"rank": spec.rank, "ready": ready})
         try:
             if (assignment := _await_assignment(state, channel)) is None:
                 return _CANCELLED
-            torch.set_num_threads(
-                min(assignment.threads, threads) if channel.in_caller else assignment.threads
-            )
+            if channel.in_caller:
+                threads = min(assignment.threads, torch.get_num_threads())
+                assignment = replace(assignment, threads=threads)
             return _train(spec, channel, state, assignment, device) or _CANCELLED
         except Exception as error:
-            from_peers = _is_from_peers(error)
             _clear_frames(error)
-            if from_peers:
-                return f"{type(error).__name__}: {error}"
+            if isinstance(error, PeerLostError):
+                logger.warning("Worker rank %d lost a peer: %s", spec.rank, error)
+                return f"lost a peer: {error}"
             raise
         finally:
             del store
-            torch.set_num_threads(threads)
             if device == "cuda":
                 replay.empty_cache()
 
@@ -155,6 +151,7 @@ def _train(
         outcome = loop.train(
             assignment.shape, state.training, state.validation, assignment.plan, device=device,
             group=group, hooks=_hooks(spec, channel, state, assignment), resume=assignment.resume,
+            threads=assignment.threads,
         )  # fmt: skip
     if channel.cancelled() or outcome.stop_reason == "interrupted":
         return None
@@ -180,11 +177,6 @@ def _hooks(spec: RankSpec, channel: Channel, state: _RankState, assignment: Assi
         checkpoint if assignment.checkpointing else None,
         channel.cancelled,
     )
-
-
-def _is_from_peers(error: Exception) -> bool:
-    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
-    return isinstance(error, RuntimeError) and innermost.f_globals["__name__"] in _TALKING_TO_PEERS
 
 
 def _clear_frames(error: BaseException | None) -> None:

@@ -17,6 +17,7 @@ from dask_strata.errors import InvalidValueError, OccupiedPathError
 from dask_strata.graphs import prediction, run
 from dask_strata.graphs.training import supervisor
 from dask_strata.graphs.training.deadline import Clock
+from dask_strata.graphs.training.executors import check_can_wait
 from dask_strata.graphs.training.passes import Labelled
 from dask_strata.graphs.training.worker_rank import RankSpec
 from dask_strata.learning.model.checkpoints import CheckpointFolder, model_path
@@ -99,6 +100,7 @@ class ShardedClassifier(HtmlView, ClassifierMixin, BaseEstimator):  # type: igno
             What decides when to stop and which model to keep: a share of the rows, data with the
             label's column, or a tuple `(data, y)`. None chooses a share, and 0 holds nothing out.
         """
+        check_can_wait()
         clock = Clock(self._checked_time_limit())
         request = self._request(clock, data, y, sample_weight, validation)
         if isinstance(name := getattr(y, "name", None), str) and name in request.features.names:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
@@ -88,7 +89,7 @@ class TestAKilledWorker:
         assert set(restart["lost"]) == before - set(mortal.nthreads())
         assert_learnt_from_every_row(model)
 
-    def test_at_step_3(self, mortal, tmp_path):
+    def test_at_step_3(self, mortal, tmp_path, caplog):
         seen = []
         with (
             injected(mortal, faults.die_at_step, 1, 3, tmp_path / "died"),
@@ -97,6 +98,7 @@ class TestAKilledWorker:
             model = fit()
         (restart,) = model.history_["restarts"]
         assert restart["step"] in (2, 3)
+        assert f"again from step {restart['step']}. Lost {restart['lost'][0]}" in caplog.text
         after = seen[[event["stage"] for event in seen].index("recover") :]
         assert min(event["step"] for event in after if event["stage"] == "train") > restart["step"]
         assert restart["lost"][0] not in [shard["worker"] for shard in model.history_["shards"]]
@@ -140,6 +142,42 @@ def test_an_exception_on_one_rank_reaches_the_caller_and_frees_its_peer(client):
     assert "a fault of this rank alone" in str(caught.value)
     assert "worker rank 1" in caught.value.__notes__[0]
     assert_clean_and_usable(client)
+
+
+def test_memory_that_runs_out_inside_a_collective_is_not_blamed_on_a_peer(client):
+    with (
+        injected(client, faults.starve_a_collective, 1),
+        pytest.raises(RuntimeError, match="allocate memory") as caught,
+    ):
+        fit(**ENDLESS)
+    assert not isinstance(caught.value, StrataError)
+    assert "worker rank 1" in caught.value.__notes__[0]
+
+
+def test_a_lost_scheduler_is_one_clear_error(tmp_path):
+    address = tmp_path / "scheduler.json"
+    command = [sys.executable, "-m", "distributed.cli.dask_scheduler", "--host", "127.0.0.1"]
+    command += ["--port", "0", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
+    options = ["--scheduler-file", address]
+    worker_command = [sys.executable, "-m", "distributed.cli.dask_worker", "--host", "127.0.0.1"]
+    worker_command += ["--no-nanny", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    with (
+        subprocess.Popen([*command, *options]) as scheduler,
+        subprocess.Popen([*worker_command, *options]) as worker,
+    ):
+        try:
+            with Client(scheduler_file=str(address)) as client:
+                client.wait_for_workers(1)
+                with (
+                    events.listening(lambda event: event["stage"] == "train" and scheduler.kill()),
+                    pytest.raises(ConnectionError, match="connection to the scheduler") as caught,
+                ):
+                    fit(**ENDLESS)
+        finally:
+            scheduler.kill()
+            worker.kill()
+    assert isinstance(caught.value, StrataError)
+    assert "".join(traceback.format_exception(caught.value)).count("Traceback") == 1
 
 
 def test_a_loss_that_is_not_finite_on_one_rank_reaches_the_caller(client):

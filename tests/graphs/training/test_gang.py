@@ -1,5 +1,6 @@
 """Whole fits on several worker ranks."""
 
+import asyncio
 import json
 import math
 
@@ -153,6 +154,31 @@ def test_workers_in_the_clients_own_process_serve():
         model = quick().fit(TRAIN, "label")
         assert len(model.history_["shards"]) == 2
         assert model.score(TEST, "label") > 0.95
+
+
+def test_a_fit_leaves_no_event_topic_of_its_own(client):
+    def topics():
+        return client.run_on_scheduler(lambda dask_scheduler: set(dask_scheduler.get_events()))
+
+    quick().fit(TRAIN, "label")
+    before = topics()
+    quick().fit(TRAIN, "label")
+    assert topics() - before <= {"stealing"}
+
+    def subscribed(dask_scheduler):
+        return [name for name, each in dask_scheduler._broker._topics.items() if each.subscribers]
+
+    faults.eventually(lambda: client.id not in client.run_on_scheduler(subscribed))
+
+
+def test_an_asynchronous_client_is_refused_with_a_way_that_works(cluster):
+    async def fit():
+        async with Client(cluster.scheduler_address, asynchronous=True):
+            with pytest.raises(StrataError, match=r"asynchronous client.*to_thread"):
+                quick().fit(TRAIN, "label")
+            return await asyncio.to_thread(quick().fit, TRAIN, "label")
+
+    assert len(asyncio.run(fit()).history_["shards"]) == 2
 
 
 def test_only_ranks_with_a_card_each_use_nccl_and_their_gangs_take_turns(client):

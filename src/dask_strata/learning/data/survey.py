@@ -6,6 +6,7 @@ Surveys merge as a tree. None grows with the rows, but for one count a class and
 import hashlib
 import sys
 import time
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -49,6 +50,8 @@ class DataSurvey:
     #: The rows with a label and any weight, by partition, and the largest weight.
     rows: dict[int, int]
     top_weight: float
+    #: By partition, a checksum of the order of its labels.
+    checksums: dict[int, int]
     #: Whether every partition was small enough to keep.
     kept: bool
     #: The most seconds by which a task took longer than its size explains, such as to load kernels.
@@ -85,6 +88,7 @@ class Census:
     kept: bool
     #: The same for the same rows, however they were partitioned.
     digest: str
+    checksums: dict[int, int]
 
     def holdout(self, classes: pd.Index, rate: float | None) -> Holdout:
         """Hold out `rate` of the rows, or if it is None, a share that small classes are spared."""
@@ -119,7 +123,8 @@ def survey(
     found = DataSurvey(
         summary, categories, _sparse_sums(partition, features, layout),
         ValueCounts.of(codes, values), homes, {partition.number: int(usable.sum())},
-        1.0 if weights is None else float(weights.max(initial=0)), size <= keep_bytes,
+        1.0 if weights is None else float(weights.max(initial=0)),
+        {partition.number: zlib.crc32(codes.astype(np.int32).data)}, size <= keep_bytes,
         max(time.monotonic() - began - size / _BYTES_A_SECOND, 0.0),
     )  # fmt: skip
     return found, Kept(partition, size) if found.kept else None
@@ -161,6 +166,7 @@ def combine(parts: Sequence[DataSurvey]) -> DataSurvey:
         homes,
         {number: count for part in parts for number, count in part.rows.items()},
         max(part.top_weight for part in parts),
+        {number: each for part in parts for number, each in part.checksums.items()},
         all(part.kept for part in parts),
         max(part.warm_up for part in parts),
     )
@@ -189,7 +195,7 @@ def finish(parts: Sequence[DataSurvey], features: Features) -> tuple[Encoder, Ce
     census = Census(
         read, read - int(whole.labels.rows.sum()), whole.rows, labels, whole.homes[order],
         whole.top_weight, row_bytes * usable + 8 * int(non_zeros.sum()), whole.kept,
-        _digest(whole, labels),
+        _digest(whole, labels), whole.checksums,
     )  # fmt: skip
     return encoder, census
 

@@ -21,7 +21,7 @@ from dask_strata.learning.model import stored
 from dask_strata.learning.model.snapshot import Snapshot
 
 KIND = "classifier checkpoint"
-VERSION = 1
+VERSION = 2
 _MODEL = "model"
 _CHECKPOINT = re.compile(r"checkpoint-([0-9a-f]{16})-(\d+)")
 
@@ -74,10 +74,13 @@ class CheckpointFolder:
         """Refuse a checkpoint that differs in a fact that both fits know."""
         for name, value in facts.items():
             if checkpoint.facts.get(name, value) != value:
-                raise InvalidValueError(
-                    f"checkpoint_dir {self.path} holds an unfinished fit that differs in its "
-                    f"{name}. Run that fit again, remove the folder, or choose another."
-                )
+                self.refuse(name)
+
+    def refuse(self, difference: str) -> None:
+        raise InvalidValueError(
+            f"checkpoint_dir {self.path} holds an unfinished fit that differs in its "
+            f"{difference}. Run that fit again, remove the folder, or choose another."
+        )
 
     def commit(self, gang: str, checkpoint: Checkpoint) -> None:
         """Make whole a checkpoint whose class weights are written, and remove earlier ones."""

@@ -5,13 +5,35 @@ Every rank must make the same calls in the same order, with tensors of the same 
 
 from __future__ import annotations
 
+import logging
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+#: As PyTorch's allocators, C++, the system and NCCL put it. Few of them have an error type for it.
+_NO_MEMORY = re.compile(r"out.of.memory|allocate memory|not enough memory|bad.alloc", re.IGNORECASE)
+
+
+class PeerLostError(RuntimeError):
+    """Another worker rank died or left the group. The cause is for that rank to report."""
+
+
+@contextmanager
+def talking_to_peers() -> Iterator[None]:
+    """Raise a failure of PyTorch's communication as `PeerLostError`, unless memory ran out here."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
+            raise
+        raise PeerLostError(str(error)) from error
 
 
 class Group:
@@ -41,13 +63,15 @@ class Group:
             return parts
         sent = (parts.cpu() if self.on_host else parts).contiguous()
         received = torch.empty_like(sent)
-        self._backend.alltoall_base(received, sent, [], []).wait()
+        with talking_to_peers():
+            self._backend.alltoall_base(received, sent, [], []).wait()
         return received.to(parts.device)
 
     def add_up(self, mine: Tensor) -> None:
         """Replace a tensor by its sum over the ranks."""
         if self.size > 1:
-            self._backend.allreduce([mine]).wait()
+            with talking_to_peers():
+                self._backend.allreduce([mine]).wait()
 
 
 @contextmanager
@@ -69,6 +93,8 @@ def yielding_threads() -> Iterator[None]:
 
 
 def _set_policy(policy: int) -> None:
-    # Some sandboxes forbid the call, which costs only speed.
-    with suppress(OSError):
+    try:
         os.sched_setscheduler(0, policy, os.sched_param(0))
+    except OSError as error:
+        # Some sandboxes forbid the call, which costs only speed.
+        logger.info("Cannot set the scheduling policy of gloo's threads: %s", error)

@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 import torch.distributed
 
-from dask_strata.learning.runtime.group import yielding_threads
+from dask_strata.learning.runtime.group import PeerLostError, talking_to_peers, yielding_threads
 
 _CONNECTING = timedelta(seconds=30)
 #: A peer may be writing a checkpoint for this long. One that dies closes its sockets at once.
@@ -46,6 +46,7 @@ def open_store(host: str) -> Any:
     )  # fmt: skip
 
 
+@talking_to_peers()
 def join(
     address: GroupAddress, rank: int, size: int, host: str, cancelled: Callable[[], bool]
 ) -> Any:
@@ -95,7 +96,7 @@ class _Abortable:
 
     def __getattr__(self, name: str) -> Any:
         if self._aborted:
-            raise RuntimeError("The process group was aborted.")
+            raise PeerLostError("The process group was aborted.")
         return getattr(self._group, name)
 
 
@@ -116,7 +117,8 @@ def aborting(nccl: Any, cancelled: Callable[[], bool]) -> Iterator[Any]:
     try:
         yield group
         # This rank's last collective may still be sending.
-        torch.cuda.current_stream().synchronize()
+        with talking_to_peers():
+            torch.cuda.current_stream().synchronize()
     finally:
         left.set()
         watcher.join()

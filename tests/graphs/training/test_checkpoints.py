@@ -1,0 +1,80 @@
+"""A fit that resumes holds out the rows that its checkpoint's did, or is refused."""
+
+import shutil
+from pathlib import Path
+
+import dask
+import dask.dataframe as dd
+import faults
+import pytest
+from faults import blobs, injected
+
+from dask_strata import ShardedClassifier, StrataError
+from dask_strata.graphs import events
+from dask_strata.graphs.training.deadline import Pace
+
+TRAIN = blobs(1200).sample(frac=1, random_state=0, ignore_index=True)
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "checkpoint-unseeded-1"
+
+
+def fit(folder, data=TRAIN, npartitions=4, validation=None, **settings):
+    settings = {"time_limit": None, "max_epochs": 1, "random_state": None, **settings}
+    model = ShardedClassifier(checkpoint_dir=folder, **settings)
+    return model.fit(dd.from_pandas(data, npartitions), "label", validation=validation)
+
+
+def cut_off(folder, **arguments):
+    """Returns the rows that the fit held out."""
+
+    def interrupt(_):
+        if any(folder.glob("*/manifest.json")):
+            raise KeyboardInterrupt
+
+    noted = []
+    with (
+        dask.config.set({"strata.checkpoint_seconds": 0}),
+        injected(None, faults.note_validation_rows, noted),
+        events.listening(interrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        fit(folder, max_epochs=10**6, **arguments)
+    faults.eventually(lambda: faults.worker_rank._running == {})
+    return noted[0]
+
+
+def resumed(folder):
+    noted = []
+    with injected(None, faults.note_validation_rows, noted):
+        assert fit(folder).history_["resumed_from"]
+    return noted[0]
+
+
+def test_without_a_seed_the_same_rows_are_held_out_and_other_splits_are_refused(tmp_path):
+    held_out = cut_off(tmp_path)
+    for arguments, cause in [
+        ({"npartitions": 3}, "partitions"),
+        ({"data": TRAIN[::-1].reset_index(drop=True)}, "order of its rows"),
+        ({"validation": 0.3}, "validation"),
+        ({"validation": 0}, "validation"),
+        ({"validation": TRAIN}, "validation"),
+        ({"random_state": 0}, "random_state"),
+    ]:
+        with pytest.raises(StrataError, match=f"differs in its .*{cause}"):
+            fit(tmp_path, **arguments)
+    assert len(held_out) > 50
+    assert resumed(tmp_path) == held_out
+
+
+def test_a_fit_that_read_a_sample_keeps_its_share_when_it_resumes_on_all(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        # One partition is too few rows to hold any out, unlike all four.
+        patch.setattr(Pace, "wave", lambda _, waiting, seconds: int(waiting in (1, 4)))
+        assert cut_off(tmp_path) == set()
+    assert resumed(tmp_path) == set()
+
+
+def test_a_checkpoint_of_format_1_resumes_and_says_what_it_cannot_know(tmp_path, caplog):
+    model = fit(shutil.copytree(FIXTURE, tmp_path / "fit"), blobs(600), 1, max_epochs=3)
+    assert model.history_["resumed_from"] == 1
+    assert model.score(blobs(300, seed=1), "label") > 0.95
+    assert "does not say which rows it held out" in caplog.text
