@@ -7,6 +7,7 @@ import concurrent.futures
 import logging
 import threading
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -14,8 +15,8 @@ from typing import Any, Protocol, Self
 
 import dask
 import dask.threaded
-from dask.core import get_dependencies
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.optimization import cull
 from dask.task_spec import TaskRef
 from distributed import Client, Lock, get_worker, secede, span, worker_client
 from distributed.comm import CommClosedError
@@ -131,21 +132,17 @@ def _naming_a_lost_scheduler(client: Client) -> Iterator[None]:
 def _needed(layers: Sequence[Layer]) -> tuple[HighLevelGraph, list[list[Any]]]:
     """The tasks that `layers` need, and their keys.
 
-    Dask's own `cull` keeps all of a layer that happens to have as many tasks as keys are wanted.
+    `HighLevelGraph.cull` keeps all of a layer that happens to have as many tasks as keys wanted.
     """
     graph = HighLevelGraph.merge(*(layer.graph for layer in layers))
-    tasks = dict(graph)
-    wanted: set[Any] = set()
-    fresh: set[Any] = {key for layer in layers for key in layer.keys}
-    while fresh:
-        wanted |= fresh
-        below = (get_dependencies(tasks, key) for key in fresh if key in tasks)
-        fresh = set().union(*below) - wanted
+    keys = [layer.keys for layer in layers]
+    # The results of earlier graphs are referred to, but have no task here.
+    tasks, _ = cull(defaultdict(lambda: None, graph), keys)
     kept = {
-        name: MaterializedLayer({k: tasks[k] for k in layer if k in wanted}, layer.annotations)
+        name: MaterializedLayer({k: tasks[k] for k in layer if k in tasks}, layer.annotations)
         for name, layer in graph.layers.items()
     }
-    return HighLevelGraph(kept, graph.dependencies), [layer.keys for layer in layers]
+    return HighLevelGraph(kept, graph.dependencies), keys
 
 
 class Call(concurrent.futures.Future[Any]):

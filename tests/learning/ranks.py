@@ -6,8 +6,9 @@ from datetime import timedelta
 import numpy as np
 import torch
 import torch.distributed as dist
+from scipy.sparse import csr_array
 
-from dask_strata.learning.data.rows import TOP_RANK, Entries, HeldBuckets, Rows, Shape
+from dask_strata.learning.data.rows import TOP_RANK, HeldBuckets, Rows, Shape
 from dask_strata.learning.model.snapshot import Snapshot
 from dask_strata.learning.nn.network import Network
 from dask_strata.learning.runtime.group import Group, yielding_threads
@@ -55,11 +56,8 @@ def mixed(n_rows, n_classes, n_codes=(4, 9000), seed=0):
     rng = np.random.default_rng(seed)
     ranks = rng.choice([0, 7, 30_000, 41_234, TOP_RANK, TOP_RANK + 1], (n_rows, 2))
     stored = rng.random((n_rows, 30)) < 0.1
-    entries = Entries(
-        np.concatenate([[0], stored.sum(1).cumsum()]),
-        stored.nonzero()[1].astype(np.int32),
-        rng.normal(size=stored.sum()).astype(np.float32),
-    )
+    values = rng.normal(size=stored.sum()).astype(np.float32)
+    entries = csr_array((values, stored.nonzero()), stored.shape)
     return Shape(n_classes, (1025, 3), n_codes, 30), Rows(
         ranks.astype(np.uint16),
         rng.integers(4, size=(n_rows, len(n_codes)), dtype=np.int32),

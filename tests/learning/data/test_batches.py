@@ -30,8 +30,8 @@ def test_each_row_comes_once_with_its_own_entries(sizes, other_rank, batch_size)
     for batch in batches:
         wanted = rows.take(np.array(order([batch]), int))
         assert batch.cells[: len(wanted), :2].tolist() == wanted.ranks.tolist()
-        assert batch.bags.offsets[: len(wanted) + 1].tolist() == wanted.entries.offsets.tolist()
-        assert batch.bags.values.tolist() == wanted.entries.values.tolist()
+        assert batch.bags.offsets[: len(wanted) + 1].tolist() == wanted.entries.indptr.tolist()
+        assert batch.bags.values.tolist() == wanted.entries.data.tolist()
         assert len(batch.bags.offsets) == layout.slots + 1
 
 

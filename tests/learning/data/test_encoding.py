@@ -69,14 +69,14 @@ def test_sparse_rows_keep_their_stored_entries_only():
     for data in (matrix, matrix.toarray(), pd.DataFrame(matrix.toarray())[[2, 1, 0]]):
         rows = encoded(encoder, data)
         assert rows.ranks.shape == (3, 0)
-        assert rows.entries.offsets.tolist() == [0, 1, 2, 3]
-        assert rows.entries.features.tolist() == [1, 1, 2]
-        np.testing.assert_allclose(rows.entries.values, np.arcsinh([0.5, 2, -1]), rtol=1e-6)
+        assert rows.entries.indptr.tolist() == [0, 1, 2, 3]
+        assert rows.entries.indices.tolist() == [1, 1, 2]
+        np.testing.assert_allclose(rows.entries.data, np.arcsinh([0.5, 2, -1]), rtol=1e-6)
 
 
 def test_a_sparse_feature_of_infinities_is_not_lost():
     matrix = scipy.sparse.csr_array(np.array([[np.inf], [0], [-np.inf]]))
-    values = encoded(surveyed(matrix, [0, 1, 0])[0], matrix).entries.values
+    values = encoded(surveyed(matrix, [0, 1, 0])[0], matrix).entries.data
     np.testing.assert_allclose(values, np.arcsinh([1, -1]), rtol=1e-5)
 
 

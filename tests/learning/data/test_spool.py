@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.sparse import csr_array
 
 from dask_strata import StrataError
-from dask_strata.learning.data.rows import Entries, Rows
+from dask_strata.learning.data.rows import Rows
 from dask_strata.learning.data.spool import Parcel, Spool
 
 
@@ -15,7 +16,9 @@ def parcel(partition, n_rows, n_buckets=4):
     """Every field of a row follows from its label, which no other row has."""
     ids = 100_000 * partition + np.arange(n_rows, dtype=np.int32)
     stored = np.repeat(ids, ids % 3)
-    entries = Entries(np.append(0, np.cumsum(ids % 3)), stored, stored.astype(np.float32))
+    entries = csr_array(
+        (stored.astype(np.float32), stored, np.append(0, np.cumsum(ids % 3))), (len(ids), 10**6)
+    )
     rows = Rows(ids[:, None].astype(np.uint16), ids[:, None], entries, ids, ids.astype(np.float32))
     buckets = np.random.default_rng(partition).integers(n_buckets, size=n_rows, dtype=np.int32)
     return Parcel(partition, rows, buckets, n_buckets)
@@ -40,7 +43,7 @@ def test_buckets_depend_on_neither_arrival_nor_budget(sizes, budget, random):
         assert np.array_equal(rows.ranks[:, 0], rows.labels.astype(np.uint16))
         assert np.array_equal(rows.categories[:, 0], rows.labels)
         assert np.array_equal(rows.weights, rows.labels)
-        assert np.array_equal(rows.entries.features, np.repeat(rows.labels, rows.labels % 3))
+        assert np.array_equal(rows.entries.indices, np.repeat(rows.labels, rows.labels % 3))
 
 
 def test_ten_times_the_rows_take_no_more_memory(tmp_path):

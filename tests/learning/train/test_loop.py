@@ -65,7 +65,7 @@ def test_each_kind_of_input_is_enough_alone(kind):
         shape, labels = Shape(2, (), (4, 9000)), rows.categories[:, 1] % 2
         rows = replace(rows, ranks=none, entries=None)
     else:
-        shape, labels = Shape(2, n_sparse=30), np.diff(rows.entries.offsets) > 0
+        shape, labels = Shape(2, n_sparse=30), np.diff(rows.entries.indptr) > 0
         rows = replace(rows, ranks=none, categories=none)
     rows = replace(rows, labels=labels.astype(np.int32))
     model, _ = fit(shape, rows, TrainingPlan(max_epochs=5))
@@ -165,7 +165,7 @@ def test_one_rank_stops_all_at_the_same_step(reason):
 
 def test_a_loss_that_is_not_finite_on_one_rank_is_raised_on_all():
     shape, rows = mixed(40, 3)
-    rows.entries.values[0] = np.inf
+    rows.entries.data[0] = np.inf
 
     def work(rank, group):
         with pytest.raises(FloatingPointError, match="loss became nan") as caught:

@@ -86,7 +86,7 @@ def test_a_sampled_step_touches_only_the_rows_that_it_read():
     assert moved["classes"][rows.labels].all()
     assert 20 <= moved["classes"].sum() <= 28
     assert moved["categories"].sum() == sum(len(set(column)) for column in rows.categories.T)
-    assert moved["sparse"].nonzero()[:, 0].tolist() == sorted(set(rows.entries.features))
+    assert moved["sparse"].nonzero()[:, 0].tolist() == sorted(set(rows.entries.indices))
 
 
 def test_traffic_does_not_grow_with_the_classes():

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 from torch import Tensor
 
-from dask_strata.learning.data.rows import Buckets, Entries, Rows
+from dask_strata.learning.data.rows import Buckets, Rows
 
 _SLAB_CELLS = 2**20
 
@@ -133,16 +134,16 @@ def _cells(rows: Rows) -> NDArray[np.int32]:
 
 
 def _bags(
-    entries: Entries | None, low: int, high: int, padding: int, device: torch.device
+    entries: csr_array | None, low: int, high: int, padding: int, device: torch.device
 ) -> Bags | None:
     if entries is None:
         return None
-    offsets = np.pad(entries.offsets[low : high + 1], (0, padding), mode="edge")
+    offsets = np.pad(entries.indptr[low : high + 1].astype(np.int64), (0, padding), mode="edge")
     stored = slice(offsets[0], offsets[-1])
     return Bags(
         _upload(offsets - offsets[0], device),
-        _upload(entries.features[stored].astype(np.int64), device),
-        _upload(entries.values[stored].astype(np.float32), device),
+        _upload(entries.indices[stored].astype(np.int64), device),
+        _upload(entries.data[stored].astype(np.float32), device),
     )
 
 

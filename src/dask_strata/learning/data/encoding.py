@@ -6,12 +6,13 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 
 from dask_strata import storage
 from dask_strata.device import array_module, to_host
 from dask_strata.learning.data import vocabulary
 from dask_strata.learning.data.features import CATEGORICAL, FeatureLayout, Features
-from dask_strata.learning.data.rows import MISSING_RANK, TOP_RANK, Entries, Rows, Shape
+from dask_strata.learning.data.rows import MISSING_RANK, TOP_RANK, Rows, Shape
 from dask_strata.partition import Partition
 from dask_strata.sketches.transforms.scale import RankScale
 
@@ -72,11 +73,11 @@ class Encoder:
             encoded[:, place] = np.append(known, _MISSING)[codes]
         return encoded
 
-    def _entries(self, partition: Partition, layout: FeatureLayout) -> Entries:
+    def _entries(self, partition: Partition, layout: FeatureLayout) -> csr_array:
         matrix = layout.sparse(partition, len(self.sparse_units))
         ratios = np.divide(matrix.data, self.sparse_units[matrix.indices], dtype=np.float64)
         values = np.arcsinh(ratios, out=ratios).astype(np.float32)
-        return Entries(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), values)
+        return csr_array((values, matrix.indices, matrix.indptr), matrix.shape)
 
     def _class_numbers(self, labels: pd.Index) -> NDArray[np.int32]:
         """Unseen labels get negative numbers from a hash, so that all partitions agree on them."""

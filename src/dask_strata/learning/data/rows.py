@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import csr_array, vstack
 
 TOP_RANK = 65534
 """The code of a numeric column's last knot. Its first knot has code 0."""
@@ -42,35 +43,6 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Entries:
-    """The stored entries of sparse rows, as CSR. ``offsets`` starts at 0.
-
-    Values are finite and of order one, and an entry that is not stored adds nothing.
-    """
-
-    offsets: NDArray[np.int64]
-    features: NDArray[np.int32]
-    values: NDArray[np.float32]
-
-    def take(self, rows: NDArray[np.integer[Any]]) -> Entries:
-        """Return the entries of the given rows, in that order."""
-        starts = self.offsets[rows]
-        lengths = self.offsets[rows + 1] - starts
-        offsets = _offsets(lengths)
-        at = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
-        return Entries(offsets, self.features[at], self.values[at])
-
-    @staticmethod
-    def concat(parts: Sequence[Entries]) -> Entries:
-        """Stack the rows of one or more parts."""
-        return Entries(
-            _offsets(np.concatenate([np.diff(part.offsets) for part in parts])),
-            np.concatenate([part.features for part in parts]),
-            np.concatenate([part.values for part in parts]),
-        )
-
-
-@dataclass(frozen=True)
 class Rows:
     """A block of encoded rows, on the host.
 
@@ -83,7 +55,8 @@ class Rows:
     categories
         Rows x categorical columns, each in ``range(Shape.n_codes[column])``.
     entries
-        The sparse features, or None exactly when ``Shape.n_sparse`` is 0.
+        The sparse features, or None exactly when ``Shape.n_sparse`` is 0. Values are finite
+        float32 and of order one.
     labels
         Class numbers, or None for rows that are only to be predicted.
     weights
@@ -92,7 +65,7 @@ class Rows:
 
     ranks: NDArray[np.uint16]
     categories: NDArray[np.int32]
-    entries: Entries | None = None
+    entries: csr_array | None = None
     labels: NDArray[np.int32] | None = None
     weights: NDArray[np.float32] | None = None
 
@@ -104,7 +77,7 @@ class Rows:
         """The memory that the arrays take."""
         arrays: list[Any] = [self.ranks, self.categories, self.labels, self.weights]
         if self.entries is not None:
-            arrays += [self.entries.offsets, self.entries.features, self.entries.values]
+            arrays += [self.entries.indptr, self.entries.indices, self.entries.data]
         return sum(array.nbytes for array in arrays if array is not None)
 
     def take(self, rows: NDArray[np.integer[Any]]) -> Rows:
@@ -112,7 +85,7 @@ class Rows:
         return Rows(
             self.ranks.take(rows, axis=0),
             self.categories.take(rows, axis=0),
-            None if self.entries is None else self.entries.take(rows),
+            None if self.entries is None else self.entries[rows],
             None if self.labels is None else self.labels[rows],
             None if self.weights is None else self.weights[rows],
         )
@@ -120,11 +93,10 @@ class Rows:
     @staticmethod
     def none(shape: Shape) -> Rows:
         """Return a block of no rows."""
-        entries = Entries(np.zeros(1, np.int64), np.zeros(0, np.int32), np.zeros(0, np.float32))
         return Rows(
             np.zeros((0, len(shape.knots)), np.uint16),
             np.zeros((0, len(shape.n_codes)), np.int32),
-            entries if shape.n_sparse else None,
+            csr_array((0, shape.n_sparse), dtype=np.float32) if shape.n_sparse else None,
         )
 
     @staticmethod
@@ -136,7 +108,7 @@ class Rows:
         return Rows(
             np.concatenate([part.ranks for part in parts]),
             np.concatenate([part.categories for part in parts]),
-            Entries.concat(entries) if entries else None,
+            vstack(entries, format="csr") if entries else None,
             np.concatenate(labels) if labels else None,
             np.concatenate(weights) if weights else None,
         )
@@ -171,9 +143,3 @@ class HeldBuckets:
     def read(self, bucket: int) -> Rows:
         """Return a bucket's rows."""
         return self.blocks[bucket]
-
-
-def _offsets(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
-    offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
-    return offsets

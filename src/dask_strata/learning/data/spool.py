@@ -13,9 +13,10 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 
 from dask_strata.errors import FileAccessError
-from dask_strata.learning.data.rows import Entries, Rows
+from dask_strata.learning.data.rows import Rows
 
 Origins = NDArray[np.int32]
 
@@ -130,8 +131,8 @@ class Spool:
 
 
 def _dump(file: IO[bytes], rows: Rows, origins: Origins) -> None:
-    entries = rows.entries
-    sparse = (None,) * 3 if entries is None else (entries.offsets, entries.features, entries.values)
+    csr = rows.entries
+    sparse = (None,) * 4 if csr is None else (csr.shape, csr.data, csr.indices, csr.indptr)
     arrays = [origins, rows.ranks, rows.categories, rows.labels, rows.weights, *sparse]
     file.write(bytes(array is not None for array in arrays))
     for array in arrays:
@@ -141,7 +142,7 @@ def _dump(file: IO[bytes], rows: Rows, origins: Origins) -> None:
 
 def _load(file: IO[bytes], start: int) -> tuple[Rows, Origins]:
     file.seek(start)
-    arrays: list[Any] = [np.load(file) if present else None for present in file.read(8)]
-    origins, ranks, categories, labels, weights, *sparse = arrays
-    entries = None if sparse[0] is None else Entries(*sparse)
+    arrays: list[Any] = [np.load(file) if present else None for present in file.read(9)]
+    origins, ranks, categories, labels, weights, size, *sparse = arrays
+    entries = None if size is None else csr_array(tuple(sparse), tuple(size))
     return Rows(ranks, categories, entries, labels, weights), origins
