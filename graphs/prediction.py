@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from distributed.system import MEMORY_LIMIT
 
 from dask_strata.graphs import run
 from dask_strata.graphs.io.feeds import Feed
 from dask_strata.graphs.io.outputs import gathered, lazy_array
 from dask_strata.graphs.layers import then, tree
+from dask_strata.graphs.private_distributed import MEMORY_LIMIT
 from dask_strata.learning.data.features import FeatureLayout
 from dask_strata.learning.model import fitted as tasks
 from dask_strata.learning.model.fitted import Model

@@ -7,10 +7,10 @@ import dask.threaded
 from dask.base import get_scheduler
 from dask.system import CPU_COUNT
 from distributed import Client, get_client, get_worker
-from distributed.system import MEMORY_LIMIT
 
 from dask_strata import device
 from dask_strata.graphs.layers import Layer
+from dask_strata.graphs.private_distributed import MEMORY_LIMIT
 
 
 def current_client() -> Client | None:

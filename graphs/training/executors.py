@@ -20,10 +20,10 @@ from dask.optimization import cull
 from dask.task_spec import TaskRef
 from distributed import Client, Lock, get_worker, secede, span, worker_client
 from distributed.comm import CommClosedError
-from distributed.worker import thread_state
 
 from dask_strata.errors import InvalidTypeError, StrataError
 from dask_strata.graphs.layers import Layer, literal
+from dask_strata.graphs.private_distributed import is_cancelled, running_key
 from dask_strata.graphs.run import current_client, local_threads
 
 Message = dict[str, Any]
@@ -93,7 +93,7 @@ class Executor(Protocol):
 
 @contextmanager
 def current_executor() -> Iterator[Executor]:
-    if hasattr(thread_state, "key"):
+    if running_key() is not None:
         # The caller is a task. It gives up its thread, which the fit's own tasks may need.
         with worker_client() as client, _naming_a_lost_scheduler(client):
             yield ClusterExecutor(client)
@@ -177,7 +177,7 @@ class WorkerChannel:
         self._topic, self._gang = topic, gang
 
     def open(self) -> None:
-        self._worker, self._key = get_worker(), thread_state.key
+        self._worker, self._key = get_worker(), running_key()
         # Workers in the client's own process have an address that is on no network.
         self.host = "127.0.0.1" if self._worker.address.startswith("inproc") else self._worker.ip
         self.folder = self._worker.local_directory
@@ -188,9 +188,7 @@ class WorkerChannel:
         self._worker.log_event(self._topic, {"gang": self._gang, **message})
 
     def cancelled(self) -> bool:
-        task = self._worker.state.tasks.get(self._key)
-        closing = self._worker.status.name in ("closing", "closed", "failed")
-        return closing or task is None or task.state not in ("executing", "long-running")
+        return is_cancelled(self._worker, self._key)
 
 
 class ClusterExecutor:

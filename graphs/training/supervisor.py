@@ -9,10 +9,9 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Any
 
-from distributed.system import MEMORY_LIMIT
-
 from dask_strata.errors import InvalidValueError, StrataError, TimeLimitError, TooLargeError
 from dask_strata.graphs import events
+from dask_strata.graphs.private_distributed import MEMORY_LIMIT
 from dask_strata.graphs.training import worker_rank
 from dask_strata.graphs.training.checkpoints import CheckpointCollector
 from dask_strata.graphs.training.deadline import Clock

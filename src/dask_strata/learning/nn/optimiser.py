@@ -9,8 +9,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-_BETAS = (0.9, 0.99)
-_EPSILON = 1e-9
+from dask_strata.learning.runtime.private_torch import fused_adamw
+
+_SETTINGS = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-9}
 
 
 class Trained:
@@ -46,20 +47,7 @@ class AdamW:
             array.index_copy_(0, rows, part)
 
     def _apply(self, gradient: Tensor, weights: Tensor, mean: Tensor, square: Tensor) -> None:
-        # The kernel behind torch.optim.AdamW(fused=True). That class cannot update some rows only,
-        # and building one imports the compiler, which takes seconds.
-        torch._fused_adamw_(
-            [weights],
-            [gradient.contiguous()],
-            [mean],
-            [square],
-            [],
-            [self.step],
-            lr=self.rate,
-            beta1=_BETAS[0],
-            beta2=_BETAS[1],
-            weight_decay=self.weight_decay,
-            eps=_EPSILON,
-            amsgrad=False,
-            maximize=False,
-        )
+        fused_adamw(
+            weights, gradient, mean, square, self.step, lr=self.rate,
+            weight_decay=self.weight_decay, **_SETTINGS,
+        )  # fmt: skip

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dask_strata.learning.runtime.private_torch import onednn_linear
+
 #: With fewer multiplications, oneDNN's set-up costs more than it saves.
 _LEAST_WORK = 2**22
 _CPU_INFO = Path("/proc/cpuinfo")
@@ -25,8 +27,8 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
         return left @ right if bias is None else torch.addmm(bias, left, right)
     # The first operand is copied unless it is contiguous, so that should be the smaller one.
     if bias is None and not left.is_contiguous() and len(left) > right.shape[1]:
-        return _onednn(right.T, left, None).T.contiguous()
-    return _onednn(left, right.T, bias)
+        return onednn_linear(right.T, left, None).T.contiguous()
+    return onednn_linear(left, right.T, bias)
 
 
 def linear(inputs: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
@@ -45,14 +47,6 @@ def _suits(left: Tensor, n_columns: int) -> bool:
         and torch.backends.mkldnn.is_available()
         and not torch.is_autocast_enabled("cpu")
     )
-
-
-def _onednn(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    # The operator that torch.compile emits. The public route, `to_mkldnn`, copies every array.
-    # It ignores the strides of a bias.
-    bias = None if bias is None else bias.contiguous()
-    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, matrix, bias, "none", [], "")
-    return outputs
 
 
 class _Linear(torch.autograd.Function):

@@ -17,13 +17,12 @@ from typing import Any, Literal
 import torch.distributed
 
 from dask_strata.learning.runtime.group import PeerLostError, talking_to_peers, yielding_threads
+from dask_strata.learning.runtime.private_torch import distributed, gloo_group, nccl_group
 
 _CONNECTING = timedelta(seconds=30)
 #: A peer may be writing a checkpoint for this long. One that dies closes its sockets at once.
 _COLLECTIVE = timedelta(minutes=30)
 _ABORT_AFTER_SECONDS = 3.0
-
-distributed: Any = torch.distributed
 
 
 @dataclass(frozen=True)
@@ -58,26 +57,12 @@ def join(
         if cancelled():
             return None
         time.sleep(0.002)
-    return _nccl(store, rank, size) if address.backend == "nccl" else _gloo(store, rank, size, host)
-
-
-def _gloo(store: Any, rank: int, size: int, host: str) -> Any:
-    backend = distributed.ProcessGroupGloo
+    if address.backend == "nccl":
+        # 2 aborts the communicator on an error. The default also kills the worker's process.
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+        return nccl_group(store, rank, size, _COLLECTIVE)
     with yielding_threads():
-        options = backend._Options()
-        options._devices = [backend.create_device(hostname=host)]
-        options._timeout = _CONNECTING
-        group = backend(store, rank, size, options)
-    group._set_default_timeout(_COLLECTIVE)
-    return group
-
-
-def _nccl(store: Any, rank: int, size: int) -> Any:
-    # 2 aborts the communicator on an error. The default also kills the worker's process.
-    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
-    options = distributed.ProcessGroupNCCL.Options()
-    options._timeout = _COLLECTIVE
-    return distributed.ProcessGroupNCCL(store, rank, size, options)
+        return gloo_group(store, rank, size, host, _CONNECTING, _COLLECTIVE)
 
 
 class _Abortable:

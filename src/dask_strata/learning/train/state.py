@@ -20,6 +20,7 @@ from dask_strata.learning.nn.optimiser import Trained
 from dask_strata.learning.nn.shampoo import Shampoo
 from dask_strata.learning.nn.shards import shard_range
 from dask_strata.learning.runtime.group import Group
+from dask_strata.learning.runtime.private_torch import copy_each, lerp_each
 from dask_strata.learning.train.recipe import Recipe
 
 CLASSES = "classes"
@@ -86,13 +87,13 @@ class TrainingState:
     def average(self, share: float) -> None:
         """Move the running average this share of the way to the weights."""
         if self._average:
-            torch._foreach_lerp_([*self._average.values()], [*self.weights.values()], share)
+            lerp_each([*self._average.values()], [*self.weights.values()], share)
 
     def keep_as_best(self) -> None:
         if self._best is None:
             self._best = _copy(self.latest)
         else:
-            torch._foreach_copy_([*self._best.values()], [*self.latest.values()])
+            copy_each([*self._best.values()], [*self.latest.values()])
 
     def forget_best(self) -> None:
         self._best = None

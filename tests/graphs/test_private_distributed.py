@@ -1,0 +1,43 @@
+"""Each test is named after the private interface of `distributed` that it needs."""
+
+import psutil
+from distributed import Event, get_worker, secede
+from faults import eventually
+
+from dask_strata.graphs.private_distributed import MEMORY_LIMIT, is_cancelled, running_key
+
+
+def test_system_memory_limit():
+    assert 0 < MEMORY_LIMIT <= psutil.virtual_memory().total
+
+
+def test_worker_thread_state_key(client):
+    assert running_key() is None
+    assert client.submit(running_key, key="asking").result() == "asking"
+
+
+def test_worker_state_tasks_and_worker_status(client):
+    def wait_for_cancellation():
+        worker, key = get_worker(), running_key()
+        secede()
+        if not is_cancelled(worker, key):
+            Event("private-running").set()
+            eventually(lambda: is_cancelled(worker, key))
+            Event("private-cancelled").set()
+
+    future = client.submit(wait_for_cancellation)
+    assert Event("private-running").wait(60)
+    future.cancel()
+    assert Event("private-cancelled").wait(60)
+
+
+def test_the_schedulers_event_topic_for_each_client(client):
+    assert client.get_events(client.id)[0][1]["action"] == "add-client"
+
+
+def test_diagnostics_nvml():
+    """`doctor` imports it inside its probe, which also runs where dask-strata is not installed."""
+    from distributed.diagnostics import nvml
+
+    assert nvml.device_get_count() >= 0
+    assert callable(nvml.one_time)
