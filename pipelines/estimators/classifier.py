@@ -68,6 +68,20 @@ class ShardedClassifier(HtmlView, ClassifierMixin, BaseEstimator):  # type: igno
     n_features_in_ : int
     feature_names_in_ : ndarray of shape (n_features_in_,)
         Set only if all the features' names are text.
+
+    See Also
+    --------
+    open_dataset : Choose the files and columns to learn from.
+    shard_index : Split class numbers among shards, for a training loop of your own.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from dask_strata import ShardedClassifier
+    >>> data = pd.DataFrame({"legs": [2, 4] * 32, "kind": ["hen", "cow"] * 32})
+    >>> model = ShardedClassifier(max_epochs=3).fit(data, "kind")
+    >>> model.score(data, "kind")
+    1.0
     """
 
     def __init__(
@@ -99,6 +113,19 @@ class ShardedClassifier(HtmlView, ClassifierMixin, BaseEstimator):  # type: igno
         validation
             What decides when to stop and which model to keep: a share of the rows, data with the
             label's column, or a tuple `(data, y)`. None chooses a share, and 0 holds nothing out.
+
+        See Also
+        --------
+        evaluate : Measure the model on other rows.
+
+        Examples
+        --------
+        >>> import pandas as pd
+        >>> from dask_strata import ShardedClassifier
+        >>> data = pd.DataFrame({"legs": [2, 4] * 32, "kind": ["hen", "cow"] * 32})
+        >>> model = ShardedClassifier(max_epochs=3).fit(data, "kind")
+        >>> model.classes_.tolist(), model.stop_reason_
+        (['cow', 'hen'], 'max_epochs')
         """
         check_can_wait()
         clock = Clock(self._checked_time_limit())
@@ -132,12 +159,39 @@ class ShardedClassifier(HtmlView, ClassifierMixin, BaseEstimator):  # type: igno
 
         Data in memory gives an array. Lazy data gives a Dask Series with the data's index, or a
         Dask array for a Dask array.
+
+        See Also
+        --------
+        predict_top_k : The runners-up too, with probabilities.
+
+        Examples
+        --------
+        >>> import pandas as pd
+        >>> from dask_strata import ShardedClassifier
+        >>> data = pd.DataFrame({"legs": [2, 4] * 32, "kind": ["hen", "cow"] * 32})
+        >>> model = ShardedClassifier(max_epochs=3).fit(data, "kind")
+        >>> model.predict(pd.DataFrame({"legs": [4, 2]})).tolist()
+        ['cow', 'hen']
         """
         rows = self._matched(data)
         return prediction.labels(self._model, rows.feed, rows.layout, lazy=is_lazy(data))
 
     def predict_proba(self, data: Any) -> Any:
-        """Rows x `classes_`, as a NumPy or Dask array. A result that cannot fit is refused."""
+        """Rows x `classes_`, as a NumPy or Dask array. A result that cannot fit is refused.
+
+        See Also
+        --------
+        predict_top_k : Only the likeliest classes, which fits at any class count.
+
+        Examples
+        --------
+        >>> import pandas as pd
+        >>> from dask_strata import ShardedClassifier
+        >>> data = pd.DataFrame({"legs": [2, 4] * 32, "kind": ["hen", "cow"] * 32})
+        >>> model = ShardedClassifier(max_epochs=3).fit(data, "kind")
+        >>> model.predict_proba(data[:3]).argmax(axis=1).tolist()
+        [1, 0, 1]
+        """
         rows = self._matched(data)
         return prediction.probabilities(self._model, rows.feed, rows.layout, lazy=is_lazy(data))
 
@@ -145,6 +199,20 @@ class ShardedClassifier(HtmlView, ClassifierMixin, BaseEstimator):  # type: igno
         """The `k` likeliest labels, best first, and their probabilities: two arrays, rows x k.
 
         With fewer than `k` classes, there is a column for each class.
+
+        See Also
+        --------
+        predict_proba : The probabilities of all classes.
+
+        Examples
+        --------
+        >>> import pandas as pd
+        >>> from dask_strata import ShardedClassifier
+        >>> data = pd.DataFrame({"legs": [2, 4] * 32, "kind": ["hen", "cow"] * 32})
+        >>> model = ShardedClassifier(max_epochs=3).fit(data, "kind")
+        >>> labels, probabilities = model.predict_top_k(data[:1], k=2)
+        >>> labels.tolist(), probabilities.shape
+        ([['hen', 'cow']], (1, 2))
         """
         rows = self._matched(data)
         k = self._checked_k(k)
@@ -154,6 +222,19 @@ class ShardedClassifier(HtmlView, ClassifierMixin, BaseEstimator):  # type: igno
         """`accuracy`, `top_5_accuracy`, `log_loss`, `balanced_accuracy` and `macro_f1`.
 
         Rows of a class that was not fitted count as errors. Rows with no label are left out.
+
+        See Also
+        --------
+        score : The accuracy alone.
+
+        Examples
+        --------
+        >>> import pandas as pd
+        >>> from dask_strata import ShardedClassifier
+        >>> data = pd.DataFrame({"legs": [2, 4] * 32, "kind": ["hen", "cow"] * 32})
+        >>> model = ShardedClassifier(max_epochs=3).fit(data, "kind")
+        >>> model.evaluate(data, "kind")["macro_f1"]
+        1.0
         """
         if y is None:
             raise InvalidValueError("y must be the label column's name, or a label for each row.")
@@ -167,7 +248,7 @@ class ShardedClassifier(HtmlView, ClassifierMixin, BaseEstimator):  # type: igno
         return tally.metrics()
 
     def score(self, data: Any, y: Any, sample_weight: Any = None) -> float:
-        """The accuracy."""
+        """The accuracy, as `evaluate` gives it."""
         return self.evaluate(data, y, sample_weight)["accuracy"]
 
     def plot_history(self) -> Any:
@@ -177,7 +258,24 @@ class ShardedClassifier(HtmlView, ClassifierMixin, BaseEstimator):  # type: igno
         return plot_history(self)
 
     def save(self, path: storage.PathLike) -> None:
-        """Store the fitted model in the folder `path`, in place of an earlier one."""
+        """Store the fitted model in the folder `path`, in place of an earlier one.
+
+        See Also
+        --------
+        load : Open it again.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> import pandas as pd
+        >>> from dask_strata import ShardedClassifier
+        >>> data = pd.DataFrame({"legs": [2, 4] * 32, "kind": ["hen", "cow"] * 32})
+        >>> model = ShardedClassifier(max_epochs=3).fit(data, "kind")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     model.save(f"{folder}/model")
+        ...     ShardedClassifier.load(f"{folder}/model").score(data, "kind")
+        1.0
+        """
         check_fitted(self)
         if (inside := model_path(path)) != os.fspath(path):
             raise OccupiedPathError(
@@ -191,6 +289,10 @@ class ShardedClassifier(HtmlView, ClassifierMixin, BaseEstimator):  # type: igno
         """The model that `save` stored at `path`, or that a fit left in that `checkpoint_dir`.
 
         Large class weights stay there, and are read by the workers that predict.
+
+        See Also
+        --------
+        save : Has an example.
         """
         model, meta = Model.load(model_path(path))
         loaded = cls(**meta["parameters"])
