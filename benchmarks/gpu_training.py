@@ -10,6 +10,7 @@ largest there. `--device cpu --shrink 1000` only checks that the script runs.
 import argparse
 import time
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import dask
 import torch
@@ -18,7 +19,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import dask_strata as ds
 from dask_strata.learning.data.batches import Minibatch, as_batch
-from dask_strata.learning.data.rows import HeldBuckets, Shape
+from dask_strata.learning.data.rows import Shape
 from dask_strata.learning.nn.network import Network
 from dask_strata.learning.runtime.group import Group
 from dask_strata.learning.runtime.replay import replaying
@@ -49,7 +50,7 @@ def many_classes(n_classes, rates, options, *, peer):
     for rate in rates:
         reports = []
         plan = TrainingPlan(time.monotonic() + options.seconds, 10**6, rate, batch_size=BATCH)
-        buckets = HeldBuckets([rows]), HeldBuckets()
+        buckets = SimpleNamespace(sizes=[len(rows)], read=lambda _: rows), SimpleNamespace(sizes=[])
         meta = train(shape, *buckets, plan, device=device, hooks=Hooks(reports.append)).model.meta
         speeds.append(reports[-1].rows_per_second)
         milliseconds = 1000 * BATCH / speeds[-1]

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from scipy.sparse import csr_array
 
-from dask_strata.learning.data.rows import TOP_RANK, HeldBuckets, Rows, Shape
+from dask_strata.learning.data.rows import TOP_RANK, Rows, Shape
 from dask_strata.learning.model.snapshot import Snapshot
 from dask_strata.learning.nn.network import Network
 from dask_strata.learning.runtime.group import Group, yielding_threads
@@ -19,6 +19,14 @@ from dask_strata.learning.train.state import TrainingState
 from dask_strata.learning.train.step import Step
 
 CPU = torch.device("cpu")
+
+
+class HeldBuckets:
+    """Buckets that are all in memory."""
+
+    def __init__(self, blocks=()):
+        self.sizes = [len(block) for block in blocks]
+        self.read = list(blocks).__getitem__
 
 
 def gloo_group(store, rank, size):

@@ -3,10 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from learning.ranks import CPU, build, fit, mixed, stripes
+from learning.ranks import CPU, HeldBuckets, build, fit, mixed, stripes
 
 from dask_strata.learning.data.batches import EpochLayout, as_batch, epoch_batches
-from dask_strata.learning.data.rows import HeldBuckets, Rows
+from dask_strata.learning.data.rows import Rows
 from dask_strata.learning.model.scoring import Scorer
 from dask_strata.learning.runtime.replay import Replay
 from dask_strata.learning.train.budget import WARM_UP_STEPS

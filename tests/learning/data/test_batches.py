@@ -3,10 +3,10 @@ from dataclasses import replace
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
-from learning.ranks import CPU, mixed
+from learning.ranks import CPU, HeldBuckets, mixed
 
 from dask_strata.learning.data.batches import EpochLayout, epoch_batches
-from dask_strata.learning.data.rows import HeldBuckets, Rows
+from dask_strata.learning.data.rows import Rows
 
 
 def numbered(sizes):

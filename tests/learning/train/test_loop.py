@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from learning.ranks import dealt, fit, mixed, on_ranks, stripes
+from learning.ranks import HeldBuckets, dealt, fit, mixed, on_ranks, stripes
 
 from dask_strata.errors import StrataError
-from dask_strata.learning.data.rows import MISSING_RANK, HeldBuckets, Shape
+from dask_strata.learning.data.rows import MISSING_RANK, Shape
 from dask_strata.learning.model.scoring import Scorer
 from dask_strata.learning.model.snapshot import Snapshot
 from dask_strata.learning.train import timekeeper

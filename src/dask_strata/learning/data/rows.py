@@ -127,19 +127,3 @@ class Buckets(Protocol):
 
     def read(self, bucket: int) -> Rows:
         """Return a bucket's rows, in the same order every time. The caller leaves them as is."""
-
-
-@dataclass(frozen=True)
-class HeldBuckets:
-    """Buckets that are all in memory."""
-
-    blocks: Sequence[Rows] = ()
-
-    @property
-    def sizes(self) -> Sequence[int]:
-        """The number of rows in each bucket."""
-        return [len(block) for block in self.blocks]
-
-    def read(self, bucket: int) -> Rows:
-        """Return a bucket's rows."""
-        return self.blocks[bucket]

@@ -4,8 +4,6 @@ The class weights are read one range at a time and dropped, so a model whose ran
 never whole in the process.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

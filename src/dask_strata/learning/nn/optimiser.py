@@ -4,8 +4,6 @@ Rows that a step does not name keep their weights and moments, so a step's cost 
 the array. The step count and learning rate live on the device, where a CUDA graph can read them.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

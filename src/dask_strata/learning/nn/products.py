@@ -4,8 +4,6 @@ PyTorch's own go to MKL, which there runs at under half of oneDNN's speed. On In
 MKL is the faster one.
 """
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

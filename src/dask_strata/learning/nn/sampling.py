@@ -5,8 +5,6 @@ is lowered by the log of its class's chance of being there. Then the scores that
 are those of the exact softmax. Correcting only the classes drawn at random would favour rare ones.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

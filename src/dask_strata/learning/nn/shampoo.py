@@ -5,8 +5,6 @@ to a fixed length. That reaches in a few hundred steps what AdamW reaches in tho
 most where every step also pays for collectives. ``update`` never waits for the device.
 """
 
-from __future__ import annotations
-
 import math
 import threading
 

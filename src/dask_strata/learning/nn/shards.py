@@ -4,8 +4,6 @@ With ``size = ceil(n_classes / n_shards)``, shard ``s`` owns the classes from ``
 last shards may be short or empty. Imports no PyTorch.
 """
 
-from __future__ import annotations
-
 import operator
 import sys
 from typing import Any

@@ -6,8 +6,6 @@ number of classes, gives the loss and the embeddings' gradient. A second pass gi
 the class weights, which never leave their rank.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple

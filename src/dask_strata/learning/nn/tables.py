@@ -4,8 +4,6 @@ Every rank holds the whole of each table, gathers what all ranks read and works 
 The cost grows with the batch, not with the table.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.nn import functional

@@ -3,8 +3,6 @@
 Every rank must make the same calls in the same order, with tensors of the same shape.
 """
 
-from __future__ import annotations
-
 import logging
 import os
 import re

@@ -1,7 +1,5 @@
 """Settings of the host that decide how fast a network runs on it, held only while one does."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

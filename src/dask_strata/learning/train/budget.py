@@ -4,8 +4,6 @@ Pure arithmetic on the seconds it is told: it reads no clock, so worker ranks th
 readings agree on every decision. Imports no PyTorch.
 """
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from dataclasses import dataclass

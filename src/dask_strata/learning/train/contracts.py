@@ -1,7 +1,5 @@
 """What a worker rank is told, and what it tells back. Imports no PyTorch."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -44,8 +42,6 @@ class Progress:
 
     Attributes
     ----------
-    rank, classes
-        The worker rank that reports, and the start and stop of its shard.
     epoch
         Passes over the rows so far, with their fraction.
     loss, accuracy
@@ -56,8 +52,6 @@ class Progress:
         Estimates, which leave out warm-up. None until there is one.
     """
 
-    rank: int
-    classes: tuple[int, int]
     step: int
     epoch: float
     seconds: float

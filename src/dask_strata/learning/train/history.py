@@ -1,7 +1,5 @@
 """The record of a fit, and what it says about which model to keep and when to stop."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

@@ -6,8 +6,6 @@ a deadline nothing that changes the weights depends on the clock, so a CPU run r
 as long as it keeps its threads.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -268,8 +266,6 @@ class _TrainingLoop:
         epoch_seconds = self._budget.estimate(self._layout.steps)
         to_the_end = self._budget.estimate(self._schedule.last_step - self._steps)
         progress = Progress(
-            rank=self._group.rank,
-            classes=(self._state.start, self._state.stop),
             step=self._steps,
             epoch=self._steps / self._layout.steps,
             seconds=self._time.elapsed,

@@ -4,8 +4,6 @@ Of the class weights, and of everything shaped like them, a rank holds only its 
 are changed in place and never replaced, because a CUDA graph remembers their addresses.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any

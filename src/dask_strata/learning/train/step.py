@@ -4,8 +4,6 @@ It makes three collectives: gather the embeddings, exchange the softmax's sums, 
 body's gradients. Without sparse input its shapes are fixed, and it reads nothing back from a GPU.
 """
 
-from __future__ import annotations
-
 import math
 
 import torch

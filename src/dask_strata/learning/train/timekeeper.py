@@ -1,7 +1,5 @@
 """The one clock of all worker ranks: laps are the slowest rank's, and time left is the least."""
 
-from __future__ import annotations
-
 import math
 import time
 

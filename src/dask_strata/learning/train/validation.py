@@ -4,8 +4,6 @@ Every validation of an attempt scores the same rows: all of them, or as large a 
 takes a small share of the time.
 """
 
-from __future__ import annotations
-
 import math
 from itertools import islice
 
