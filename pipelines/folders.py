@@ -1,11 +1,8 @@
-"""Folders of results that appear whole or not at all. The workers write a file a partition."""
+"""Folders of results. The workers write a file a partition."""
 
 import io
-import os
-import uuid
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from typing import Any
 
 import dask
@@ -13,11 +10,10 @@ import fsspec
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
-from fsspec.implementations.local import LocalFileSystem
 
-from dask_strata import storage
+from dask_strata import atomic, storage
 from dask_strata.device import to_host
-from dask_strata.errors import FileAccessError, OccupiedPathError
+from dask_strata.errors import FileAccessError
 from dask_strata.extras import require
 from dask_strata.graphs import run
 from dask_strata.partition import Partition
@@ -25,42 +21,6 @@ from dask_strata.pipelines.dataset import Dataset, feed_for
 
 #: Present while a folder takes parts. A worker that does not see it writes nothing.
 OPEN = ".open"
-
-
-def check_creatable(path: storage.PathLike) -> None:
-    """Find out before the work, and not after it, that nothing can be written beside `path`."""
-    fs, root = storage.located(path)
-    probe = _beside(root)
-    try:
-        fs.makedirs(probe.rpartition("/")[0] or "/", exist_ok=True)
-        fs.pipe_file(probe, b"")
-        fs.rm_file(probe)
-    except OSError as error:
-        raise FileAccessError(
-            f"Cannot write {os.fspath(path)}: {error.strerror or error}."
-        ) from error
-
-
-@contextmanager
-def new_folder(path: storage.PathLike) -> Iterator[str]:
-    """A hidden folder to fill, which takes the place of `path` if the block ends well."""
-    fs, root = storage.located(path)
-    if fs.exists(root) and (not fs.isdir(root) or fs.ls(root)):
-        raise OccupiedPathError(f"{os.fspath(path)} exists. Remove it, or choose another path.")
-    check_creatable(path)
-    local = isinstance(fs, LocalFileSystem)
-    root = os.path.realpath(root) if local else root
-    draft = _beside(root)
-    try:
-        yield draft if local else fs.unstrip_protocol(draft)
-        os.replace(draft, root) if local else fs.mv(draft, root, recursive=True)
-    finally:
-        with suppress(OSError):
-            fs.rm(draft, recursive=True)
-
-
-def _beside(root: str) -> str:
-    return f"{root.rpartition('/')[0]}/.{uuid.uuid4().hex}.tmp"
 
 
 def write_parts(data: Any, folder: str, prefix: str = "part") -> int:
@@ -78,8 +38,7 @@ def write_parts(data: Any, folder: str, prefix: str = "part") -> int:
         with ThreadPoolExecutor(run.local_threads()) as pool, dask.config.set(pool=pool):
             rows = run.compute(layer)
     finally:
-        with suppress(OSError):
-            fs.rm_file(f"{root}/{OPEN}")
+        atomic.remove(fs, f"{root}/{OPEN}")
     return sum(rows)
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from dask_strata import checks
+from dask_strata.atomic import new_folder
 from dask_strata.errors import InvalidValueError, listing
 from dask_strata.pipelines.cli.common import Result, check_columns, column_names
 from dask_strata.pipelines.clusters.session import Session
 from dask_strata.pipelines.dataset import Dataset, feed_for, open_dataset
 from dask_strata.pipelines.estimators.binner import QuantileBinner
-from dask_strata.pipelines.folders import new_folder, write_parts
+from dask_strata.pipelines.folders import write_parts
 from dask_strata.pipelines.roles import feature_names
 from dask_strata.pipelines.views.text import counted
 from dask_strata.sketches.transforms.bins import MOST_BINS

@@ -8,12 +8,12 @@ import pandas as pd
 
 import dask_strata as ds
 from dask_strata import storage
+from dask_strata.atomic import new_folder
 from dask_strata.extras import require
 from dask_strata.learning.model.fitted import KIND as MODEL_KIND
 from dask_strata.pipelines.cli.common import Result, table_lines
 from dask_strata.pipelines.clusters.profiles import Cpu
 from dask_strata.pipelines.clusters.session import Session
-from dask_strata.pipelines.folders import new_folder
 from dask_strata.pipelines.summaries import model_lines, model_summary
 from dask_strata.pipelines.views.text import percent
 

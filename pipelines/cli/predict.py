@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from dask_strata.atomic import new_folder
 from dask_strata.pipelines.cli.common import Result, column_names
 from dask_strata.pipelines.clusters.session import Session
 from dask_strata.pipelines.dataset import Dataset
 from dask_strata.pipelines.estimators.classifier import ShardedClassifier, prediction_frame
-from dask_strata.pipelines.folders import new_folder, write_parts
+from dask_strata.pipelines.folders import write_parts
 from dask_strata.pipelines.views.text import counted
 
 

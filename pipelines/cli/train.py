@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 
-from dask_strata import storage
-from dask_strata.learning.model.fitted import KIND as MODEL_KIND
+from dask_strata.learning.model.checkpoints import check_model_folder
 from dask_strata.pipelines.cli.common import Result, check_columns, column_names
 from dask_strata.pipelines.clusters.session import Session
 from dask_strata.pipelines.dataset import Dataset, open_dataset
 from dask_strata.pipelines.estimators.classifier import ShardedClassifier
-from dask_strata.pipelines.folders import check_creatable
 from dask_strata.pipelines.summaries import model_lines, model_summary
 
 
@@ -27,8 +25,7 @@ def train(
     check_columns(data, label, weights)
     if names := column_names(data, columns):
         data = open_dataset(data, columns=dict.fromkeys([*names, label, *filter(None, [weights])]))
-    if not storage.check_writable(output, MODEL_KIND):
-        check_creatable(output)
+    check_model_folder(output, checkpoint_dir)
     session.needs("torch")
     model = ShardedClassifier(
         time_limit=time_limit,

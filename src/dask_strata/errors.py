@@ -23,6 +23,10 @@ class InvalidValueError(StrataError, ValueError):
     """A setting, a value in the data, or a file's content is not usable."""
 
 
+class ReplacedError(InvalidValueError):
+    """Something else was saved in the place of a stored thing that was being read."""
+
+
 class InvalidTypeError(StrataError, TypeError, ValueError):
     """An argument or a column is of a type that cannot serve."""
 

@@ -2,39 +2,45 @@
 
 A part's file is named after its content, and the manifest is replaced last, in one step. So a
 reader sees the old thing or the new one, whole, and equal things give equal bytes. Nothing is
-pickled.
+pickled, and no file is removed because of its name alone.
 """
 
 import hashlib
 import io
 import json
+import logging
 import os
 import re
-import uuid
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypedDict
 
-import fsspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 from fsspec.implementations.local import LocalFileSystem
 
+from dask_strata import atomic
+from dask_strata.atomic import PathLike as PathLike
+from dask_strata.atomic import located as located
+from dask_strata.atomic import write_file as write_file
 from dask_strata.errors import (
     FileAccessError,
     InvalidTypeError,
     InvalidValueError,
     MissingFileError,
     OccupiedPathError,
-    StrataError,
+    ReplacedError,
 )
 
-PathLike = str | os.PathLike[str]
+logger = logging.getLogger(__name__)
+
 MANIFEST = "manifest.json"
-_OUR_FILE = re.compile(r"[\w.-]+-[0-9a-f]{16}\.(npy|parquet|safetensors)|\.[0-9a-f]{32}\.tmp")
+PART_NAME = re.compile(r"[\w.-]+-[0-9a-f]{16}\.(npy|parquet|safetensors)")
+_LOAD_TRIES = 20
 
 
 class Part(TypedDict):
@@ -44,20 +50,11 @@ class Part(TypedDict):
     sha256: str
 
 
-def located(path: PathLike) -> tuple[Any, str]:
-    """The file system of `path`, and the path there."""
-    try:
-        fs, root = fsspec.url_to_fs(os.fspath(path))
-    except (ValueError, ImportError) as error:  # An unknown protocol, or one without its package.
-        raise FileAccessError(f"Cannot reach {os.fspath(path)}: {error}") from error
-    return fs, root
-
-
-def write_part(folder: PathLike, name: str, content: Any) -> Part:
+def write_part(folder: PathLike, name: str, content: Any, *, claim: bool = True) -> Part:
     """Write a NumPy array, an Arrow table or the bytes of a safetensors file into `folder`.
 
     Workers call this for what is too large for the client. The part counts only once `save` has
-    put the returned record in a manifest.
+    put the returned record in a manifest. Until then, its `claim` shows that it is ours.
     """
     if isinstance(content, bytes):
         data, suffix = content, "safetensors"
@@ -72,6 +69,9 @@ def write_part(folder: PathLike, name: str, content: Any) -> Part:
         data = buffer.getvalue()
     digest = hashlib.sha256(data).hexdigest()
     part = Part(file=f"{name}-{digest[:16]}.{suffix}", sha256=digest)
+    if claim:
+        with atomic.writing(folder):
+            atomic.claim(*located(folder), [part["file"]])
     write_file(f"{os.fspath(folder)}/{part['file']}", data)
     return part
 
@@ -79,37 +79,22 @@ def write_part(folder: PathLike, name: str, content: Any) -> Part:
 def read_part(folder: PathLike, part: Part) -> Any:
     """What `write_part` was given, after checking it against its digest."""
     name = part["file"]
-    if not _OUR_FILE.fullmatch(name):
+    if not PART_NAME.fullmatch(name):
         raise _damaged(folder, f"its manifest names the foreign file {name!r}")
     fs, root = located(folder)
     try:
         data = fs.cat_file(f"{root}/{name}")
     except FileNotFoundError:
+        if _was_replaced(fs, root, name):
+            raise ReplacedError(
+                f"{os.fspath(folder)} was replaced after it was opened. Load it again."
+            ) from None
         raise _damaged(folder, f"{name} is missing") from None
     if hashlib.sha256(data).hexdigest() != part["sha256"]:
         raise _damaged(folder, f"{name} does not match its checksum")
     if name.endswith(".npy"):
         return np.load(io.BytesIO(data), allow_pickle=False)
     return pq.ParquetFile(pa.BufferReader(data)).read() if name.endswith(".parquet") else data
-
-
-def write_file(path: PathLike, data: bytes) -> None:
-    """Write one file, whole or not at all."""
-    fs, target = located(path)
-    folder = target.rpartition("/")[0]
-    draft = f"{folder}/{_draft_name()}"
-    with _writing(path):
-        try:
-            fs.makedirs(folder or "/", exist_ok=True)
-            with fs.open(draft, "wb") as file:
-                file.write(data)
-                if isinstance(fs, LocalFileSystem):
-                    file.flush()
-                    os.fsync(file.fileno())
-            (os.replace if isinstance(fs, LocalFileSystem) else fs.mv)(draft, target)
-        except BaseException:
-            _remove(fs, [draft])
-            raise
 
 
 def save(
@@ -125,66 +110,90 @@ def save(
     `contents` go through `write_part` one at a time. `written` are parts already in the folder.
     """
     fs, root = located(path)
-    before = check_writable(path, kind)
-    # A new local folder is built beside its place, so that not even a killed process leaves half.
-    staged = isinstance(fs, LocalFileSystem) and not fs.exists(root)
-    folder = f"{root.rpartition('/')[0]}/{_draft_name()}" if staged else os.fspath(path)
     parts = dict(written or {})
-    with _writing(path):
-        try:
-            for name, content in contents.items() if isinstance(contents, Mapping) else contents:
-                parts[name] = write_part(folder, name, content)
-            body = {"kind": kind, "format_version": version, "meta": meta, "parts": parts}
-            text = json.dumps({**body, "sha256": _digest(body)}, indent=1)
-            write_file(f"{folder}/{MANIFEST}", text.encode())
-            if staged:
-                os.rename(folder, root)
-        except Exception:
-            # Not on an interrupt, which may fall after the manifest has come to name these files.
-            added = {part["file"] for part in parts.values()} - before
-            _remove(fs, [f"{root}/{name}" for name in added])
-            raise
-        finally:
-            if staged:
-                _remove(fs, [folder])
-    stale = before - {part["file"] for part in parts.values()}
-    _remove(fs, [f"{root}/{name}" for name in stale if _OUR_FILE.fullmatch(name)])
+    given = {part["file"] for part in parts.values()}
+    check, in_use = partial(_check_replaceable, path, kind), partial(files_of, fs, root)
+    with atomic.new_content(path, check, MANIFEST, in_use, given) as draft, atomic.writing(path):
+        if given - atomic.entries(fs, root):
+            raise ReplacedError(f"{os.fspath(path)} was replaced while its parts were in use.")
+        for name, content in contents.items() if isinstance(contents, Mapping) else contents:
+            parts[name] = write_part(draft, name, content, claim=False)
+        body = {"kind": kind, "format_version": version, "meta": meta, "parts": parts}
+        text = json.dumps({**body, "sha256": _digest(body)}, indent=1)
+        write_file(f"{draft}/{MANIFEST}", text.encode())
 
 
-def check_writable(path: PathLike, kind: str) -> set[str]:
-    """Refuse a place that holds anything but a stored `kind`. Returns the file names there."""
+def check_writable(path: PathLike, kind: str) -> None:
+    """Refuse now what `save` would refuse after the work."""
+    _check_replaceable(path, kind)
+    atomic.check_creatable(path)
+
+
+def holds(path: PathLike, kind: str) -> bool:
+    """Whether a thing of this kind is stored at `path`."""
+    with suppress(MissingFileError, InvalidValueError):
+        return bool(_manifest(*located(path))["kind"] == kind)
+    return False
+
+
+def files_of(fs: Any, root: str) -> set[str]:
+    """The parts that the folder's manifest names, if its checksum shows it to be ours."""
+    with suppress(MissingFileError, InvalidValueError):
+        manifest = _manifest(fs, root)
+        if manifest.pop("sha256", None) == _digest(manifest):
+            return {part["file"] for part in manifest["parts"].values()}
+    return set()
+
+
+def discard(path: PathLike, kind: str) -> None:
+    """Remove a stored `kind`, or an unfinished one. Anything else in its folder stays."""
     fs, root = located(path)
-    if not fs.exists(root):
-        return set()
-    if fs.isdir(root):
-        names = {name.rstrip("/").rpartition("/")[2] for name in fs.ls(root, detail=False)}
-        if all(_OUR_FILE.fullmatch(name) for name in names):
-            return names
-        with suppress(StrataError):
-            if _manifest(path)["kind"] == kind:
-                return names
-    raise OccupiedPathError(
-        f"{os.fspath(path)} exists and is not a stored {kind}. Remove it, or choose another path."
-    )
+    try:
+        if holds(path, kind):
+            atomic.claim(fs, root, files_of(fs, root))
+            # The manifest goes first, so that what a killed process leaves does not load.
+            fs.rm_file(f"{root}/{MANIFEST}")
+        if (names := atomic.entries(fs, root)) and MANIFEST not in names:
+            atomic.clear(fs, root)
+            if fs.exists(root):
+                fs.rmdir(root)
+    except OSError as error:
+        logger.info("Left %s in place: %s", os.fspath(path), error)
 
 
 @dataclass(frozen=True)
 class Stored:
-    """An opened thing. `stored[name]` reads one part."""
+    """An opened thing. `stored[name]` is the content of a part that was read with the manifest."""
 
     path: str
     version: int
     meta: dict[str, Any]
     parts: dict[str, Part]
+    contents: dict[str, Any]
 
     def __getitem__(self, name: str) -> Any:
-        return read_part(self.path, self.parts[name])
+        return self.contents[name]
 
 
-def load(path: PathLike, kind: str, version: int) -> Stored:
-    """Open a stored `kind` of format `version` or older. Only the manifest is read."""
-    manifest = _manifest(path)
+def load(path: PathLike, kind: str, version: int, later: tuple[str, ...] = ()) -> Stored:
+    """Read a stored `kind` of format `version` or older.
+
+    Parts whose names start with one of `later` are left for `read_part`.
+    """
+    for _ in range(_LOAD_TRIES - 1):
+        try:
+            return _load(path, kind, version, later)
+        except ReplacedError:
+            logger.info("%s was replaced while it was read. Reading it again.", os.fspath(path))
+    return _load(path, kind, version, later)
+
+
+def _load(path: PathLike, kind: str, version: int, later: tuple[str, ...]) -> Stored:
+    fs, root = located(path)
     where = os.fspath(path)
+    # Parts may be read later, from another working folder or after a link has moved.
+    home = atomic.resolved(fs, root) if isinstance(fs, LocalFileSystem) else where
+    manifest = _manifest(*located(home), where)
     if manifest["kind"] != kind:
         raise InvalidValueError(f"{where} holds a {manifest['kind']!r}, not a {kind!r}.")
     if manifest["format_version"] > version:
@@ -194,10 +203,9 @@ def load(path: PathLike, kind: str, version: int) -> Stored:
         )
     if manifest.pop("sha256", None) != _digest(manifest):
         raise _damaged(path, f"{MANIFEST} does not match its checksum")
-    fs, root = located(path)
-    # Parts may be read later, from another working directory.
-    home = root if isinstance(fs, LocalFileSystem) else where
-    return Stored(home, manifest["format_version"], manifest["meta"], manifest["parts"])
+    parts = manifest["parts"]
+    contents = {name: read_part(home, parts[name]) for name in parts if not name.startswith(later)}
+    return Stored(home, manifest["format_version"], manifest["meta"], parts, contents)
 
 
 def names_to_json(names: Iterable[Hashable]) -> list[Any]:
@@ -227,16 +235,33 @@ def _name_from_json(item: Any) -> Hashable:
     return name
 
 
-def _manifest(path: PathLike) -> dict[str, Any]:
-    fs, root = located(path)
+def _check_replaceable(path: PathLike, kind: str) -> None:
+    # In this order, since another writer can turn a vacant folder into a stored thing.
+    if not atomic.is_vacant(path) and not holds(path, kind):
+        raise OccupiedPathError(
+            f"{os.fspath(path)} exists and is not a stored {kind}. Choose another path."
+        )
+
+
+def _was_replaced(fs: Any, root: str, missed: str) -> bool:
+    """Whether a part was missing because of a later save. One more may have brought it back."""
+    with suppress(FileNotFoundError):
+        before, named = fs.ukey(f"{root}/{MANIFEST}"), files_of(fs, root)
+        back = fs.exists(f"{root}/{missed}")
+        return bool(missed not in named or back or fs.ukey(f"{root}/{MANIFEST}") != before)
+    return False
+
+
+def _manifest(fs: Any, root: str, shown: str = "") -> dict[str, Any]:
+    path = shown or root
     try:
         manifest = json.loads(fs.cat_file(f"{root}/{MANIFEST}"))
     except (FileNotFoundError, NotADirectoryError):
         raise MissingFileError(
-            f"Nothing is stored at {os.fspath(path)}: there is no {MANIFEST} in it."
+            f"Nothing is stored at {path}: there is no {MANIFEST} in it."
         ) from None
     except OSError as error:
-        raise FileAccessError(f"Cannot read {os.fspath(path)}: {error}") from error
+        raise FileAccessError(f"Cannot read {path}: {error}") from error
     except (ValueError, RecursionError):
         raise _damaged(path, f"{MANIFEST} is not valid JSON") from None
     match manifest:
@@ -249,27 +274,5 @@ def _digest(body: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(body).encode()).hexdigest()
 
 
-def _draft_name() -> str:
-    return f".{uuid.uuid4().hex}.tmp"
-
-
 def _damaged(path: PathLike, problem: str) -> InvalidValueError:
     return InvalidValueError(f"{os.fspath(path)} is damaged: {problem}.")
-
-
-def _remove(fs: Any, paths: Iterable[str]) -> None:
-    for path in paths:
-        with suppress(OSError):
-            fs.rm(path, recursive=True) if fs.isdir(path) else fs.rm_file(path)
-
-
-@contextmanager
-def _writing(path: PathLike) -> Iterator[None]:
-    """Name `path` in any error of the file system, and keep its number (a full disk, say)."""
-    try:
-        yield
-    except OSError as error:
-        cause = error.__cause__ if isinstance(error, FileAccessError) else error
-        problem = FileAccessError(f"Cannot write {os.fspath(path)}: {cause}")
-        problem.errno = error.errno
-        raise problem from cause

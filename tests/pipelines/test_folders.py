@@ -9,6 +9,7 @@ import pytest
 from commands import day
 
 import dask_strata as ds
+from dask_strata.atomic import new_folder
 from dask_strata.pipelines import folders
 
 
@@ -23,7 +24,7 @@ def test_a_worker_that_does_not_see_the_folder_fails_the_write(tmp_path, monkeyp
     monkeypatch.setattr(folders.run, "compute", elsewhere)
     with (
         pytest.raises(ds.StrataError, match="all workers share"),
-        folders.new_folder(tmp_path / "out") as draft,
+        new_folder(tmp_path / "out") as draft,
     ):
         folders.write_parts(day(1), draft)
     assert os.listdir(tmp_path) == ["on-the-client-only"]
@@ -31,10 +32,10 @@ def test_a_worker_that_does_not_see_the_folder_fails_the_write(tmp_path, monkeyp
 
 def test_a_folder_may_be_a_url(tmp_path):
     url = f"memory://{tmp_path.name}/out"
-    with folders.new_folder(url) as draft:
+    with new_folder(url) as draft:
         assert folders.write_parts(day(1), draft) == 300
     assert pd.read_parquet(f"{url}/part-000000.parquet").x.equals(day(1).x)
-    with pytest.raises(FileExistsError), folders.new_folder(url):
+    with pytest.raises(FileExistsError), new_folder(url):
         pass
 
 
@@ -54,7 +55,7 @@ def test_a_write_under_way_does_not_bring_back_a_failed_folder(tmp_path, monkeyp
     with (
         pytest.raises(OSError, match="No space"),
         dask.config.set(num_workers=2),
-        folders.new_folder(tmp_path / "out") as draft,
+        new_folder(tmp_path / "out") as draft,
     ):
         folders.write_parts(dd.from_pandas(day(1), npartitions=2), draft)
     assert ended.wait(120)

@@ -169,7 +169,7 @@ class RowFeatureIndex:
     @classmethod
     def load(cls, path: storage.PathLike) -> Self:
         """Open a saved index. A feature set is read when it is first asked for."""
-        stored, index = storage.load(path, _KIND, _VERSION), cls()
+        stored, index = storage.load(path, _KIND, _VERSION, later=("features_",)), cls()
         for i, entry in enumerate(stored.meta["feature_sets"]):
             read = partial(storage.read_part, stored.path, stored.parts[f"features_{i}"])
             index._id_of[entry["digest"]] = i

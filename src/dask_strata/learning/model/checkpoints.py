@@ -7,13 +7,12 @@ folder of its own, so that one being written never touches the last whole one.
 import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
-from dask_strata import storage
+from dask_strata import atomic, storage
 from dask_strata.errors import FileAccessError, InvalidValueError, OccupiedPathError
 from dask_strata.learning.data.encoding import Encoder
 from dask_strata.learning.model import fitted as model
@@ -41,6 +40,27 @@ def model_path(path: storage.PathLike) -> str:
     return f"{os.fspath(path)}/{_MODEL}" if inside else os.fspath(path)
 
 
+def check_model_folder(path: storage.PathLike, checkpoint_dir: str | None = None) -> None:
+    """Refuse, before a fit, a place where its model could not be saved afterwards."""
+    fs, root = storage.located(path)
+    if not storage.holds(path, model.KIND):
+        if storage.holds(model_path(path), model.KIND) or _checkpoints(fs, root):
+            raise OccupiedPathError(
+                f"{os.fspath(path)} holds a model or the checkpoints of a fit, as a checkpoint_dir "
+                "does. Choose another path."
+            )
+        if checkpoint_dir is not None and atomic.is_within(
+            atomic.resolved(*storage.located(checkpoint_dir)), atomic.resolved(fs, root)
+        ):
+            raise OccupiedPathError(
+                f"The checkpoints would be in {os.fspath(path)}, where the model is to be saved. "
+                "Give each a folder of its own."
+            )
+    storage.check_writable(path, model.KIND)
+    if checkpoint_dir is not None:
+        CheckpointFolder(checkpoint_dir)
+
+
 class CheckpointFolder:
     def __init__(self, path: storage.PathLike) -> None:
         if not isinstance(path, str | os.PathLike):
@@ -53,20 +73,19 @@ class CheckpointFolder:
             raise OccupiedPathError(
                 f"{self.path} was written by save. Give checkpoint_dir a folder of its own."
             )
-        storage.check_writable(self.model_folder, model.KIND)
-        try:
+        with atomic.writing(f"checkpoint_dir {self.path}"):
             self._fs.makedirs(self._root, exist_ok=True)
-        except OSError as error:
-            raise FileAccessError(f"Cannot use {self.path} as checkpoint_dir: {error}") from error
+            atomic.check_creatable(self.path)
+        storage.check_writable(self.model_folder, model.KIND)
 
     def prefix(self, gang: str) -> str:
         """With a step added, the folder of a checkpoint by this gang."""
         return f"{self.path}/checkpoint-{gang}-"
 
     def latest(self) -> Checkpoint | None:
-        for _, name in sorted(self._checkpoints(), reverse=True):
+        for _, name in sorted(_checkpoints(self._fs, self._root), reverse=True):
             if self._fs.exists(f"{self._root}/{name}/{storage.MANIFEST}"):
-                found = storage.load(f"{self.path}/{name}", KIND, VERSION)
+                found = stored.load(f"{self.path}/{name}", KIND, VERSION)
                 return Checkpoint(Encoder.restore(found), stored.restore(found), found.meta["fit"])
         return None
 
@@ -96,7 +115,7 @@ class CheckpointFolder:
         """Make whole the fit's model, which then takes the place of its checkpoints."""
         self._check_reachable(fitted.snapshot)
         fitted.save(self.model_folder, meta)
-        snapshot = stored.restore(storage.load(self.model_folder, model.KIND, model.VERSION))
+        snapshot = stored.restore(stored.load(self.model_folder, model.KIND, model.VERSION))
         self._clear()
         return model.Model(fitted.encoder, snapshot).gathered_if_small()
 
@@ -113,15 +132,11 @@ class CheckpointFolder:
                 )
 
     def _clear(self, before: float = float("inf")) -> None:
-        for step, name in self._checkpoints():
+        for step, name in _checkpoints(self._fs, self._root):
             if step < before:
-                # The manifest goes first, so that what a killed process leaves is no checkpoint.
-                for path in (f"{name}/{storage.MANIFEST}", name):
-                    with suppress(OSError):
-                        self._fs.rm(f"{self._root}/{path}", recursive=True)
+                storage.discard(f"{self.path}/{name}", KIND)
 
-    def _checkpoints(self) -> list[tuple[int, str]]:
-        self._fs.invalidate_cache()
-        paths = self._fs.ls(self._root, detail=False) if self._fs.exists(self._root) else []
-        found = (_CHECKPOINT.fullmatch(path.rstrip("/").rpartition("/")[2]) for path in paths)
-        return [(int(match[2]), match[0]) for match in found if match]
+
+def _checkpoints(fs: Any, root: str) -> list[tuple[int, str]]:
+    found = map(_CHECKPOINT.fullmatch, atomic.entries(fs, root))
+    return [(int(match[2]), match[0]) for match in found if match]

@@ -63,7 +63,7 @@ class Model:
     @classmethod
     def load(cls, path: storage.PathLike) -> tuple[Self, dict[str, Any]]:
         """The model, and the `meta` that it was saved with."""
-        found = storage.load(path, KIND, VERSION)
+        found = stored.load(path, KIND, VERSION)
         return cls(Encoder.restore(found), stored.restore(found)).gathered_if_small(), found.meta
 
     def prepare(self, partition: Partition, layout: FeatureLayout) -> tuple["Scorer", Rows]:

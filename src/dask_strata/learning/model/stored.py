@@ -31,7 +31,7 @@ class StoredArrays(Mapping[str, NDArray[Any]]):
         try:
             array: NDArray[Any] = storage.read_part(self.folder, self.parts[name])
         except InvalidValueError as error:
-            raise InvalidValueError(
+            raise type(error)(
                 f"{error} Large class weights stay in their folder, which the workers must reach, "
                 "and which must not change while they are in use."
             ) from None
@@ -124,6 +124,11 @@ def save(
     ]
     described = {**meta, "network": snapshot.meta, "ranges": ranges}
     storage.save(path, kind, version, described, unwritten(), written)
+
+
+def load(path: storage.PathLike, kind: str, version: int) -> storage.Stored:
+    """What `save` stored, with the class weights left unread."""
+    return storage.load(path, kind, version, later=("classes.",))
 
 
 def restore(stored: storage.Stored) -> Snapshot:

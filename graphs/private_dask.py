@@ -1,0 +1,65 @@
+"""Our uses of what Dask does not promise to keep. A test names each one that an upgrade breaks."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, Self
+
+from dask.dataframe.dask_expr import new_collection
+from dask.dataframe.dask_expr.io.io import FromGraph
+from dask.dataframe.dask_expr.io.parquet import ReadParquet
+
+
+def guarded(frame: Any, reads_from: Callable[[str], bool]) -> Any:
+    """A frame from `from_graph`, whose `to_parquet` never clears a folder that it `reads_from`.
+
+    Dask looks for `ReadParquet` among a frame's expressions, and refuses to overwrite a folder if
+    `(str(expression.path).rstrip("/") + "/").startswith(folder)`. The expression that is added here
+    answers that question, and is gone before the graph is built.
+    """
+    question = _PathsRead(_AnyPath(reads_from), frame.expr._name)
+    return new_collection(_GuardedGraph(*frame.expr.operands, question))
+
+
+class _AnyPath:
+    """Stands for all the files of a frame in Dask's comparison, which knows one path and no links."""
+
+    def __init__(self, reads_from: Callable[[str], bool]) -> None:
+        self.startswith = reads_from
+
+    def __add__(self, _: str) -> Self:
+        return self
+
+    def __str__(self) -> str:
+        return type("Text", (str,), {"rstrip": lambda *_: self})("files")  # type: ignore[no-any-return]
+
+
+class _PathsRead(ReadParquet):
+    _parameters = ["path", "frame_name"]  # noqa: RUF012
+    _meta = None
+
+    def __dask_tokenize__(self) -> str:
+        return str(self.operand("frame_name"))
+
+    def _divisions(self) -> tuple[None, None]:
+        return None, None
+
+    def _simplify_up(self, parent: Any, dependents: Any) -> None:
+        return None
+
+
+class _GuardedGraph(FromGraph):
+    _parameters = [*FromGraph._parameters, "question"]  # noqa: RUF012
+
+    def __dask_tokenize__(self) -> str:
+        return str(self.operand("question")._name)
+
+    @cached_property
+    def _plain(self) -> Any:
+        token = self.operand("question").operand("frame_name").rpartition("-")[2]
+        return FromGraph(*self.operands[:-1], _determ_token=token)
+
+    def _simplify_down(self) -> Any:
+        return self._plain
+
+    def _lower(self) -> Any:
+        return self._plain

@@ -1,0 +1,284 @@
+"""The one way to write a file or a folder whole, and to remove what a write left behind.
+
+A folder's content is built in a hidden draft. If there is no folder yet, the draft is renamed. One
+that exists may be a mount point, or have its own mode and owner, so it stays: under its lock the
+draft's entries are *claimed* in a hidden file, and then moved in. Only drafts and claimed entries
+are ever removed, so the next write can clear up after a killed one and harm nothing else.
+"""
+
+import errno
+import logging
+import os
+import re
+import sys
+import time
+import uuid
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from dask_strata.errors import FileAccessError, OccupiedPathError
+
+logger = logging.getLogger(__name__)
+
+PathLike = str | os.PathLike[str]
+#: A `tmp` is the draft of a folder that is not there yet. A `draft` belongs to the folder it is in.
+SCRATCH = re.compile(r"\.strata-[0-9a-f]{32}\.(tmp|draft|claim)")
+_LOCK = ".strata-lock"
+#: What an empty folder may hold: a lock, a new disk's own folder, and an earlier release's draft.
+_NO_CONTENT = re.compile(rf"{SCRATCH.pattern}|\{_LOCK}|lost\+found|\.[0-9a-f]{{32}}\.tmp")
+_QUIET_SECONDS = 5
+
+
+def located(path: PathLike) -> tuple[Any, str]:
+    """The file system of `path`, and the path there."""
+    try:
+        fs, root = fsspec.url_to_fs(os.fspath(path))
+    except (ValueError, ImportError) as error:  # An unknown protocol, or one without its package.
+        raise FileAccessError(f"Cannot reach {os.fspath(path)}: {error}") from error
+    return fs, root
+
+
+def resolved(fs: Any, path: str) -> str:
+    """A path or URL without links, which means the same in any process and working folder."""
+    if isinstance(fs, LocalFileSystem):
+        return os.path.realpath(path).replace(os.sep, "/")
+    return str(fs.unstrip_protocol(path)).rstrip("/")
+
+
+def is_within(path: str, folder: str) -> bool:
+    """Whether one resolved path is the other, or lies below it."""
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+
+
+def entries(fs: Any, root: str) -> set[str]:
+    """The names in a folder, or none if there is no such folder."""
+    fs.invalidate_cache(root)
+    if not fs.isdir(root):
+        return set()
+    if isinstance(fs, LocalFileSystem):
+        return set(os.listdir(root))  # fsspec would fail on an entry that has just gone.
+    return {name.rstrip("/").rpartition("/")[2] for name in fs.ls(root, detail=False)}
+
+
+def is_vacant(path: PathLike) -> bool:
+    """Whether there is nothing at `path`, or a folder with only what unfinished writes left."""
+    fs, root = located(path)
+    with writing(path):
+        names = entries(fs, root)
+        others = names - claimed(fs, root, names)
+        return not fs.isfile(root) and all(map(_NO_CONTENT.fullmatch, others))
+
+
+def check_creatable(path: PathLike) -> None:
+    """Find out before the work, and not after it, that nothing can be written at `path`."""
+    fs, root = located(path)
+    while isinstance(fs, LocalFileSystem) and not os.path.exists(root):
+        root = os.path.dirname(root)
+    with writing(path):
+        fs.pipe_file(probe := scratch(root, "tmp"), b"")
+        fs.rm_file(probe)
+
+
+def write_file(path: PathLike, data: bytes) -> None:
+    """Write one file, whole or not at all."""
+    fs, target = located(path)
+    folder = target.rpartition("/")[0]
+    draft = scratch(folder, "draft")
+    with writing(path):
+        try:
+            fs.makedirs(folder or "/", exist_ok=True)
+            with fs.open(draft, "wb") as file:
+                file.write(data)
+                if isinstance(fs, LocalFileSystem):
+                    file.flush()
+                    os.fsync(file.fileno())
+            _move(fs, draft, target)
+        except BaseException:
+            remove(fs, draft)
+            raise
+
+
+@contextmanager
+def new_folder(path: PathLike) -> Iterator[str]:
+    """A hidden folder to fill, whose content appears at `path` if the block ends well."""
+
+    def check() -> None:
+        if not is_vacant(path):
+            raise OccupiedPathError(
+                f"{os.fspath(path)} exists and is not an empty folder. Choose another path."
+            )
+
+    with new_content(path, check) as draft:
+        yield draft
+
+
+@contextmanager
+def new_content(
+    path: PathLike,
+    check: Callable[[], None],
+    manifest: str = "",
+    in_use: Callable[[], set[str]] = set,
+    given: Collection[str] = (),
+) -> Iterator[str]:
+    """Like `new_folder`, in any place that `check` allows.
+
+    The file `manifest` goes in last. `in_use` tells which entries the folder's manifest names at
+    that moment, and those that it stops naming are removed. `given` are claimed entries that others
+    have put in the folder for this write.
+    """
+    fs, root = located(path)
+    local = isinstance(fs, LocalFileSystem)
+    root = resolved(fs, root) if local else root
+    arrived: set[str] = set()
+    with ExitStack() as stack:
+
+        def finish() -> None:
+            # An interrupt can fall just after the manifest has moved, so the manifest decides.
+            try:
+                clear(fs, root, in_use() | arrived)
+            except OSError as error:
+                logger.warning("Could not clear up in %s: %s", root, error)
+
+        def take_folder() -> None:
+            if local:
+                stack.enter_context(_turn(f"{root}/{_LOCK}"))
+            check()
+            stack.callback(finish)
+            clear(fs, root, in_use() | set(given), claims_too=False)
+
+        check()
+        renamed = local and not os.path.exists(root)
+        draft = scratch(os.path.dirname(root), "tmp") if renamed else scratch(root, "draft")
+        with writing(path):
+            if not renamed:
+                take_folder()
+            stack.callback(remove, fs, draft)
+            fs.makedirs(draft, exist_ok=True)
+        yield draft if local else fs.unstrip_protocol(draft)
+        with writing(path):
+            if renamed:
+                try:
+                    os.rename(draft, root)
+                    return
+                except OSError as error:
+                    if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                        raise
+                take_folder()  # Another writer was first.
+            names = entries(fs, draft)
+            claim(fs, root, (names | in_use()) - {manifest})
+            for name in sorted(names, key=lambda name: name == manifest):
+                _move(fs, f"{draft}/{name}", f"{root}/{name}")
+            arrived |= names
+
+
+def claim(fs: Any, root: str, names: Iterable[str]) -> None:
+    """Record that we wrote these entries of a folder, or are about to."""
+    fs.makedirs(root, exist_ok=True)
+    fs.pipe_file(scratch(root, "claim"), "".join(f"{name}\n" for name in names).encode())
+
+
+def claimed(fs: Any, root: str, names: set[str]) -> set[str]:
+    """Those of a folder's entries that a claim among them names."""
+    found: set[str] = set()
+    for name in _scratch_among(names, "claim"):
+        with suppress(FileNotFoundError):  # Its writer has finished.
+            # A last line without its end was cut short.
+            found.update(fs.cat_file(f"{root}/{name}").decode(errors="replace").split("\n")[:-1])
+    return found & names
+
+
+def clear(fs: Any, root: str, keep: Collection[str] = (), *, claims_too: bool = True) -> None:
+    """Remove a folder's drafts, and its claimed entries other than `keep`."""
+    names = entries(fs, root)
+    gone = [remove(fs, f"{root}/{name}") for name in claimed(fs, root, names).difference(keep)]
+    claims = _scratch_among(names, "claim") if claims_too and all(gone) else []
+    for name in (*_scratch_among(names, "draft"), *claims):
+        remove(fs, f"{root}/{name}")
+
+
+def scratch(folder: str, kind: str) -> str:
+    """A new path in `folder` that nothing else has, and that shows it to be ours."""
+    return f"{folder}/.strata-{uuid.uuid4().hex}.{kind}"
+
+
+def remove(fs: Any, path: str) -> bool:
+    """Remove a file or a folder of ours. A failure is logged, as it only costs space."""
+    try:
+        fs.rm(path, recursive=True) if fs.isdir(path) else fs.rm_file(path)
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except OSError as error:
+        logger.warning("Could not remove %s: %s", path, error)
+        return False
+    return True
+
+
+@contextmanager
+def lock(path: PathLike) -> Iterator[bool]:
+    """Try to lock the file `path`. The system frees it when the process ends, however it ends."""
+    import fcntl
+
+    ours = os.path.basename(path) == _LOCK or not os.path.exists(path)
+    # NFS locks only what is open for writing, but a killed process of another user may own it.
+    mode = os.O_RDWR if os.access(path, os.W_OK) or not os.path.exists(path) else os.O_RDONLY
+    with ExitStack() as stack:
+        descriptor = os.open(path, mode | os.O_CREAT, 0o666)
+        stack.callback(os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # A holder that ended just now may have removed the very file that we opened.
+            held = os.path.samestat(os.fstat(descriptor), os.stat(path))
+        except (BlockingIOError, FileNotFoundError):
+            held = False
+        if held and ours:
+            stack.callback(remove, LocalFileSystem(), os.fspath(path))
+        yield held
+
+
+@contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """Name `path` in any error of the file system, and keep its number (a full disk, say)."""
+    try:
+        yield
+    except OccupiedPathError:
+        raise
+    except OSError as error:
+        cause = error.__cause__ or error if isinstance(error, FileAccessError) else error
+        reason = getattr(cause, "strerror", None) or cause
+        problem = FileAccessError(f"Cannot write {os.fspath(path)}: {reason}")
+        problem.errno = error.errno
+        raise problem from cause
+
+
+@contextmanager
+def _turn(path: str) -> Iterator[None]:
+    """Hold the lock `path` once its holder is done, where the system has locks."""
+    speak = time.monotonic() + _QUIET_SECONDS
+    with ExitStack() as stack:
+        try:
+            while sys.platform != "win32" and not stack.enter_context(lock(path)):
+                stack.close()
+                if time.monotonic() > speak:
+                    logger.warning("Waiting for another writer of %s.", os.path.dirname(path))
+                    speak += 60
+                time.sleep(0.01)
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                raise
+            logger.info("Writing without the lock %s: %s", path, error)
+        yield
+
+
+def _scratch_among(names: Iterable[str], kind: str) -> list[str]:
+    return [name for name in names if (match := SCRATCH.fullmatch(name)) and match[1] == kind]
+
+
+def _move(fs: Any, source: str, target: str) -> None:
+    if isinstance(fs, LocalFileSystem):
+        os.replace(source, target)
+    else:
+        fs.mv(source, target, recursive=fs.isdir(source))
