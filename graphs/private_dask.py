@@ -21,7 +21,7 @@ def guarded(frame: Any, reads_from: Callable[[str], bool]) -> Any:
 
 
 class _AnyPath:
-    """Stands for all the files of a frame in Dask's comparison, which knows one path and no links."""
+    """Stands for all of a frame's files in Dask's comparison, which knows one path and no link."""
 
     def __init__(self, reads_from: Callable[[str], bool]) -> None:
         self.startswith = reads_from
@@ -33,7 +33,7 @@ class _AnyPath:
         return type("Text", (str,), {"rstrip": lambda *_: self})("files")  # type: ignore[no-any-return]
 
 
-class _PathsRead(ReadParquet):
+class _PathsRead(ReadParquet):  # type: ignore[misc]
     _parameters = ["path", "frame_name"]  # noqa: RUF012
     _meta = None
 
@@ -47,7 +47,7 @@ class _PathsRead(ReadParquet):
         return None
 
 
-class _GuardedGraph(FromGraph):
+class _GuardedGraph(FromGraph):  # type: ignore[misc]
     _parameters = [*FromGraph._parameters, "question"]  # noqa: RUF012
 
     def __dask_tokenize__(self) -> str:

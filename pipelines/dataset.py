@@ -5,6 +5,7 @@ Opening lists the files and checks the options. Footers and headers are read on 
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -162,5 +163,5 @@ def _listed(
 
 
 def _feed_of_files(files: Sequence[File], reader: Reader, names: pd.Index | None) -> Feed:
-    feed = SourceFeed(open_files(files, reader, names))
+    feed = SourceFeed(replace(open_files(files, reader, names), files=files))
     return feed if names is None else feed.select(names)

@@ -1,8 +1,9 @@
 """Folders of results. The workers write a file a partition."""
 
 import io
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import dask
@@ -18,9 +19,19 @@ from dask_strata.extras import require
 from dask_strata.graphs import run
 from dask_strata.partition import Partition
 from dask_strata.pipelines.dataset import Dataset, feed_for
+from dask_strata.sources import own_output
+from dask_strata.sources.files import listed_folders
 
 #: Present while a folder takes parts. A worker that does not see it writes nothing.
 OPEN = ".open"
+
+
+@contextmanager
+def results_folder(path: str, data: Dataset) -> Iterator[str]:
+    """A new folder for results of `data`. If it lies among that data, it never counts as more."""
+    with atomic.new_folder(path) as draft:
+        yield draft
+        own_output.mark(draft, path, listed_folders(feed_for(data).files))
 
 
 def write_parts(data: Any, folder: str, prefix: str = "part") -> int:

@@ -27,8 +27,12 @@ WARM = "STRATA_TEST_WARM"
 
 
 def start(job, action, *settings):
+    return spawn(_run, job, action, settings)
+
+
+def spawn(function, *arguments):
     CONTEXT.set_forkserver_preload([__name__])
-    process = CONTEXT.Process(target=_run, args=(job, action, settings))
+    process = CONTEXT.Process(target=function, args=arguments)
     path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
     with mock.patch.dict(os.environ, {"PYTHONPATH": path, WARM: "1"}):
         process.start()

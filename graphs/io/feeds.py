@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
 import dask
@@ -27,6 +27,7 @@ from dask_strata.index.row_features import RowFeatureIndex
 from dask_strata.partition import Partition, Schema, Selection
 from dask_strata.sources import frames
 from dask_strata.sources.base import Piece, Source
+from dask_strata.sources.files import File, any_within
 from dask_strata.sources.memory import MemoryPiece
 
 _ADVICE = "Lower partition_size in open_dataset, or give a Dask collection smaller partitions."
@@ -208,8 +209,16 @@ class Feed(ABC):
         """Like `map`, as a Dask frame or series. `function` keeps its partition's index."""
         import dask.dataframe as dd
 
+        from dask_strata.graphs.private_dask import guarded
+
         layer = self.map(stage, function, *args)
-        return dd.from_graph(dict(layer.graph), meta, self.divisions, layer.keys, stage)
+        frame = dd.from_graph(dict(layer.graph), meta, self.divisions, layer.keys, stage)
+        return guarded(frame, partial(any_within, self.files)) if self.files else frame
+
+    @property
+    def files(self) -> Sequence[File]:
+        """The files that this feed reads itself."""
+        return self.source.files if self.source else ()
 
     @property
     def divisions(self) -> tuple[Any, ...]:

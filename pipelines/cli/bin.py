@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 
 from dask_strata import checks
-from dask_strata.atomic import new_folder
 from dask_strata.errors import InvalidValueError, listing
 from dask_strata.pipelines.cli.common import Result, check_columns, column_names
 from dask_strata.pipelines.clusters.session import Session
 from dask_strata.pipelines.dataset import Dataset, feed_for, open_dataset
 from dask_strata.pipelines.estimators.binner import QuantileBinner
-from dask_strata.pipelines.folders import write_parts
+from dask_strata.pipelines.folders import results_folder, write_parts
 from dask_strata.pipelines.roles import feature_names
 from dask_strata.pipelines.views.text import counted
 from dask_strata.sketches.transforms.bins import MOST_BINS
@@ -39,7 +38,7 @@ def bin(
     fitted = QuantileBinner.load(binner) if binner else None
     if fitted is not None and (both := [name for name in kept if name in fitted.n_bins_.index]):
         raise InvalidValueError(f"--keep names {listing(both)}, which {binner} would bin.")
-    with new_folder(output) as draft, session.working():
+    with results_folder(output, data) as draft, session.working():
         if fitted is None:
             fitted = QuantileBinner(n_bins, exact=exact)
             fitted.fit(open_dataset(data, columns=features + weighing), sample_weight=weights)

@@ -13,7 +13,7 @@ from dask_strata.index.row_features import RowFeatureIndex
 from dask_strata.pipelines.dataset import Dataset, feed_for, open_dataset
 from dask_strata.pipelines.jobs.spec import Job
 from dask_strata.pipelines.sketching import Sketch, sketch
-from dask_strata.sources.files import File, list_files
+from dask_strata.sources.files import File, any_within, list_files
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +52,10 @@ class Counts:
 def job_files(job: Job) -> list[File]:
     """Each file once, even if two sources name it."""
     files = list_files(job.sources, job.reader.get("format"), job.reader.get("storage_options"))
-    for file in files:
-        if file.is_local and Path(file.path).is_relative_to(job.output):
+    local, results = [file for file in files if file.is_local], f"{job.output}/versions"
+    linked = any_within(local, results)
+    for file in local:
+        if Path(file.path).is_relative_to(job.output) or (linked and any_within([file], results)):
             raise InvalidValueError(
                 f"The source {file.name} lies in the job's output folder. Choose another output."
             )

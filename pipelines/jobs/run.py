@@ -1,8 +1,9 @@
 """One run of a job, stage by stage. Nothing but `Output.publish` changes what readers see."""
 
+import logging
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic
 
@@ -23,7 +24,10 @@ from dask_strata.pipelines.plain import to_json
 from dask_strata.pipelines.sketching import Sketch
 from dask_strata.pipelines.summaries import model_summary
 from dask_strata.pipelines.views.report import report_page
-from dask_strata.sources.files import File
+from dask_strata.sources import own_output
+from dask_strata.sources.files import File, listed_folders
+
+logger = logging.getLogger(__name__)
 
 
 def run_job(path: Path, session: Session, *, refit: bool, accept_drift: bool) -> Record:
@@ -48,8 +52,10 @@ def run_job(path: Path, session: Session, *, refit: bool, accept_drift: bool) ->
             run.record |= {"status": "failed", "error": str(error) or type(error).__name__}
             # A job that has never got as far as a draft is still being written, and leaves nothing.
             if output.previous or "sketch" in run.record["seconds"]:
-                with suppress(OSError):
+                try:
                     run.write_record(output.log)
+                except OSError as problem:
+                    logger.warning("The failed run is not in %s. %s", output.log, problem)
             raise
         try:
             run.write_record(output.log)
@@ -112,6 +118,9 @@ class Run:
         batches = [*self.plan.kept, *(batch for batch, _ in self.unread)]
         state = State(batches, self.job.reading_digest, self.job.stages_digest)
         state.save(self.output.draft / "state")
+        for results in ("codes", "predictions"):
+            if (folder := self.output.draft / results).exists():
+                own_output.mark(str(folder), folder, listed_folders(self.files))
         self.record["status"] = "published"
         self.write_record(self.output.draft)
         self.output.publish()

@@ -125,9 +125,12 @@ def read_job(path: Path) -> Job:
     if not all(job.sources):
         raise InvalidValueError(f"{path}: sources has an empty path.")
     sources, output = [placed(source) for source in job.sources], placed(job.output)
+    above = {Path(output), *Path(output).parents, *Path(os.path.realpath(output)).parents}
+    above |= {Path(os.path.realpath(folder)) for folder in above}
     for source in sources:
         # A glob is matched part by part, against the output and the folders above it.
-        if any(folder.match(source) for folder in (Path(output), *Path(output).parents)):
+        patterns = (source, os.path.realpath(source))
+        if any(folder.match(pattern) for folder in above for pattern in patterns):
             raise InvalidValueError(
                 f"{path}: output lies in the source {source}, so the job would read its own "
                 "results. Put it elsewhere."

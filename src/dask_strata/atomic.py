@@ -169,6 +169,8 @@ def new_content(
                         raise
                 take_folder()  # Another writer was first.
             names = entries(fs, draft)
+            if names & entries(fs, root):
+                check()  # Something may have been put there in the meantime.
             claim(fs, root, (names | in_use()) - {manifest})
             for name in sorted(names, key=lambda name: name == manifest):
                 _move(fs, f"{draft}/{name}", f"{root}/{name}")

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from dask_strata.device import Device
 from dask_strata.index.row_features import RowFeatureIndex
 from dask_strata.partition import Partition, Schema, Selection
+from dask_strata.sources.files import File
 
 
 class Piece(Protocol):
@@ -36,3 +37,5 @@ class Source:
     #: Which rows have which features, or None if all have all. It may know more features than the
     #: schema does, so a source that is derived from another, row for row, passes it on as it is.
     index: RowFeatureIndex | None = None
+    #: The files that the pieces read, which no output may harm.
+    files: Sequence[File] = ()

@@ -1,11 +1,13 @@
 """From paths, folders, globs and URLs to the data files that they name, without opening any.
 
 The order is that of the paths given, and within a folder or glob that of the names, with numbers
-compared as numbers. A file that might hold rows is never left out without a word.
+compared as numbers. A file that might hold rows is never left out without a word,
+unless it is our own output.
 """
 
 import errno
 import glob
+import logging
 import os
 import posixpath
 import re
@@ -20,7 +22,7 @@ from urllib.parse import unquote
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from dask_strata import checks
+from dask_strata import atomic, checks
 from dask_strata.errors import (
     MACHINE_ERRNOS,
     FileAccessError,
@@ -29,7 +31,10 @@ from dask_strata.errors import (
     StrataError,
     listing,
 )
+from dask_strata.sources import own_output
 from dask_strata.storage import PathLike
+
+logger = logging.getLogger(__name__)
 
 FORMATS = ("parquet", "csv", "h5ad", "scdl")
 _FORMAT_OF_SUFFIX = {
@@ -62,6 +67,8 @@ class File:
     host: str = field(default_factory=socket.gethostname, compare=False, kw_only=True)
     #: The `name=value` folders above the file, as each column's name, value and type.
     hive: tuple[tuple[str, int | str | None, type], ...] = ()
+    #: The folder that its listing started from.
+    root: str = ""
 
     @property
     def is_local(self) -> bool:
@@ -134,16 +141,44 @@ def list_files(
         try:
             fs, target = fsspec.url_to_fs(path, **(storage_options or {}))
             root, found = _expand(fs, target)
+            found = found if target in found else _without_own_output(fs, root, found)
         except (OSError, ValueError, ImportError) as error:
             kind = MissingFileError if isinstance(error, FileNotFoundError) else FileAccessError
             raise kind(f"Cannot open {path}: {error}") from error
-        listed = [File(fs, name, *found[name]) for name in sorted(found, key=_natural)]
+        listed = [File(fs, name, *found[name], root=root) for name in sorted(found, key=_natural)]
         if list(found) == [target]:
             files.append(replace(listed[0], format=format or _likely_format(target)))
         else:
             files += _data_among(_with_scdl_folded(listed), path, format)
         roots.append(f"/{root.lstrip('/')}")
     return _with_hive(files, posixpath.commonpath(roots))
+
+
+def listed_folders(files: Sequence[File]) -> set[str]:
+    """The folders that were listed to find `files`, with links resolved."""
+    places = {(f.fs, place) for f in files for place in (f.root, posixpath.dirname(f.path))}
+    return {atomic.resolved(fs, place) for fs, place in places}
+
+
+def any_within(files: Sequence[File], folder: str) -> bool:
+    """Whether emptying `folder`, a path without a protocol, loses a file or the way to one."""
+    steps: dict[str, Any] = {}
+    for file in files:
+        path = file.path
+        while path not in steps:
+            steps[path], path = file.fs, posixpath.dirname(path)
+    homes = {fs: atomic.resolved(fs, folder) for fs in set(steps.values())}
+    return any(atomic.is_within(atomic.resolved(fs, p), homes[fs]) for p, fs in steps.items() if p)
+
+
+def _without_own_output(fs: Any, root: str, found: Found) -> Found:
+    finished, unfinished = own_output.among(fs, root, found)
+    ours = finished | unfinished
+    if not any(path not in ours and may_be_data(posixpath.basename(path)) for path in found):
+        ours = unfinished  # With nothing else there, the output is what was meant.
+    if folders := sorted(set(map(posixpath.dirname, ours))):
+        logger.info("Left out what dask-strata wrote in %s.", listing(folders))
+    return {path: stamp for path, stamp in found.items() if path not in ours}
 
 
 def _expand(fs: Any, target: str) -> tuple[str, Found]:
@@ -199,10 +234,11 @@ def _stamp(fs: Any, path: str, info: Mapping[str, Any] | None = None) -> tuple[i
 
 
 def _is_hidden(relative: str) -> bool:
-    """Markers such as `_SUCCESS`, the drafts of writers, and the lock files of spreadsheets."""
+    """Markers such as `_SUCCESS`, the drafts of writers, spreadsheets' locks, and `lost+found`."""
     parts = relative.split("/")
     return any(
-        part.startswith((".", "~$")) or (part[:1] == "_" and "=" not in part) for part in parts
+        part.startswith((".", "~$", "lost+found")) or (part[:1] == "_" and "=" not in part)
+        for part in parts
     )
 
 
@@ -232,7 +268,7 @@ def _with_scdl_folded(files: list[File]) -> list[File]:
     for folder, mark in marks.items():
         parts = [file for file in files if file.path.startswith(f"{folder}/")]
         size, modified = sum(part.size for part in parts), max(part.modified for part in parts)
-        whole = File(mark.fs, folder, size, modified, "scdl")
+        whole = File(mark.fs, folder, size, modified, "scdl", root=mark.root)
         files = [
             whole if f is mark else f
             for f in files

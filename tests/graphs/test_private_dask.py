@@ -1,0 +1,86 @@
+"""Each test fails if an upgrade of Dask has changed the private interface that it names."""
+
+from pathlib import Path
+
+import dask.dataframe as dd
+import pandas as pd
+import pytest
+from commands import contents, day, write_day
+
+import dask_strata as ds
+from dask_strata.graphs.private_dask import guarded
+
+REFUSAL = "Cannot overwrite a path that you are reading"
+
+
+@pytest.fixture
+def events(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_day(1, folder="lake/events"), write_day(2, folder="lake/events")
+    return tmp_path / "lake/events"
+
+
+def test_to_parquet_asks_each_read_parquet_expression_if_its_path_starts_with_the_target(tmp_path):
+    asked = []
+    frame = dd.from_graph({("a", 0): day(1)}, day(1)[:0], (None, None), [("a", 0)], "a")
+    guarded(frame, asked.append).to_parquet(tmp_path, overwrite=True)
+    assert asked == [f"{tmp_path}/"]
+
+
+def test_an_expression_that_simplifies_or_lowers_to_from_graph_leaves_no_trace():
+    frame = dd.from_graph({("a", 0): day(1)}, day(1)[:0], (None, None), [("a", 0)], "a")
+    ours = guarded(frame, bool)
+    assert ours.optimize().expr._name == frame.expr._name
+    assert set(ours.__dask_graph__()) == set(frame.__dask_graph__())
+
+
+def test_no_frame_that_reads_a_folder_clears_it(events):
+    before, read = contents(events), ds.open_dataset(events).to_dask_dataframe()
+    model = ds.ShardedClassifier(max_epochs=1, n_shards=1).fit(day(1)[["x", "kind"]], "kind")
+    frames = [
+        read,
+        ds.QuantileBinner().fit_transform(events),
+        ds.QuantileBinner().fit_transform(read),
+        read[read.x > 0].assign(z=1).repartition(npartitions=1),
+        dd.from_pandas(day(1)).merge(read, on="id"),
+        model.predict(events).to_frame(),
+    ]
+    for frame in frames:
+        with pytest.raises(ValueError, match=REFUSAL):
+            frame.to_parquet(events, overwrite=True)
+    assert contents(events) == before
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        ("lake/events", "lake/events"),
+        ("lake/*/day-1.parquet", "lake"),
+        ("link", "lake/events"),
+        ("lake/events", "link"),
+        ("lake/events", "up/events"),
+        ("chosen", "lake/events"),
+        ("chosen", "chosen"),
+    ],
+)
+def test_nor_under_another_name(events, source, target):
+    Path("link").symlink_to(events), Path("up").symlink_to("lake"), Path("chosen").mkdir()
+    Path("chosen/a.parquet").symlink_to(events / "day-1.parquet")
+    with pytest.raises(ValueError, match=REFUSAL):
+        ds.open_dataset(source).to_dask_dataframe().to_parquet(target, overwrite=True)
+    assert len(contents(events)) == 2
+
+
+def test_any_other_folder_is_overwritten(events, client):
+    frame = ds.open_dataset(events).to_dask_dataframe()
+    for target in (events / "codes", events.with_name("event")):
+        write_day(9, folder=target)
+        frame.assign(z=frame.x + 1).to_parquet(target, overwrite=True)
+        assert len(pd.read_parquet(target)) == 600
+
+
+def test_a_url_is_guarded_too(tmp_path):
+    url = f"memory://{tmp_path.name}/events"
+    day(1).to_parquet(f"{url}/a.parquet")
+    with pytest.raises(ValueError, match=REFUSAL):
+        ds.open_dataset(url).to_dask_dataframe().to_parquet(url, overwrite=True)
