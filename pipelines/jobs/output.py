@@ -4,16 +4,16 @@ A version is built in full beside the others, and then the link `current` is rep
 stops a run, `current` is a whole version, whose state describes exactly what it holds.
 """
 
-import fcntl
 import os
 import re
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from dask_strata.errors import FileAccessError, MissingFileError, OccupiedPathError
+from dask_strata import atomic
+from dask_strata.errors import MissingFileError, OccupiedPathError
 from dask_strata.pipelines.jobs.errors import JobRunningError
 
 LOCK = ".lock"
@@ -28,7 +28,7 @@ class Output:
         self.started = datetime.now(UTC)
         self.run = self.started.strftime("%Y%m%dT%H%M%S.%fZ")
         self.current = folder / "current"
-        self.draft = folder / "versions" / self.run
+        self._home = folder / "versions"
         self.log = folder / "runs" / self.run
         if self.current.exists() and not self.current.is_symlink():
             raise OccupiedPathError(
@@ -51,16 +51,17 @@ class Output:
         # Versions after the published one were left by killed runs, and may be filling the disk.
         self._remove([name for name in self._versions() if name > last])
         try:
-            self.draft.mkdir(parents=True)
-            yield
+            with ExitStack() as self._building:
+                new = atomic.new_folder(self._home / self.run)
+                self.draft = Path(self._building.enter_context(new))
+                yield
         finally:
             # An interrupt can fall just after the link has moved, so the link itself decides.
-            if self.current.resolve() == self.draft.resolve():
+            if self.current.resolve() == (self._home / self.run).resolve():
                 self._remove([name for name in self._versions() if name not in (last, self.run)])
             else:
                 self._remove([self.run])
-                with suppress(OSError):
-                    self.draft.parent.rmdir()
+                _remove_if_empty(self._home)
 
     def carry(self, path: str | Path) -> None:
         """Put a file or folder of the published version in the draft, without copying its bytes."""
@@ -74,51 +75,41 @@ class Output:
             _link(source, target)
 
     def publish(self) -> None:
-        link = self.draft / ".link"
-        link.symlink_to(self.draft.relative_to(self.folder))
         for folder, _, _ in os.walk(self.draft):
             _flush(folder)
-        _flush(self.draft.parent)
+        self._building.close()
+        _flush(self._home)
+        link = self._home / self.run / ".link"
+        link.symlink_to(link.parent.relative_to(self.folder))
         link.replace(self.current)
         _flush(self.folder)
 
     def _versions(self) -> list[str]:
-        return [p.name for p in self.draft.parent.glob("*") if _VERSION.fullmatch(p.name)]
+        return [p.name for p in self._home.glob("*") if _VERSION.fullmatch(p.name)]
 
     def _remove(self, names: Collection[str]) -> None:
-        for name in names:
-            shutil.rmtree(self.draft.parent / name, ignore_errors=True)
+        fs, home = atomic.located(self._home)
+        for name in (*names, *filter(atomic.SCRATCH.fullmatch, atomic.entries(fs, home))):
+            atomic.remove(fs, f"{home}/{name}")
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[Output]:
-    """Hold the folder. The system frees the lock when the process ends, however it ends."""
-    path, existed = folder / LOCK, folder.exists()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = path.open("a")
-    except OSError as error:
-        problem = FileAccessError(f"Cannot write to the output folder {folder}: {error.strerror}.")
-        problem.errno = error.errno
-        raise problem from None
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # A run that ended just now may have removed the very file that we opened.
-            ours = os.path.samestat(os.fstat(lock.fileno()), path.stat())
-        except (BlockingIOError, FileNotFoundError):
-            ours = False
-        if not ours:
+    """Hold the folder. A first run that comes to nothing leaves nothing."""
+    with ExitStack() as stack:
+        if not folder.exists():
+            stack.callback(_remove_if_empty, folder)
+        with atomic.writing(f"to the output folder {folder}"):
+            folder.mkdir(parents=True, exist_ok=True)
+            held = stack.enter_context(atomic.lock(folder / LOCK))
+        if not held:
             raise JobRunningError(f"Another run is writing to {folder}, so this one did nothing.")
-        try:
-            yield Output(folder)
-        finally:
-            with suppress(OSError):
-                # A first run that came to nothing leaves nothing.
-                if not (folder / "runs").exists() and not (folder / "current").exists():
-                    path.unlink()
-                    if not existed:
-                        folder.rmdir()
+        yield Output(folder)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _link(source: Path, target: Path) -> None:
