@@ -20,10 +20,10 @@ def current_client() -> Client | None:
         return None
 
 
-def compute(layer: Layer) -> list[Any]:
-    """The results of all the tasks of `layer`."""
+def compute(layer: Layer, **options: Any) -> list[Any]:
+    """The results of all the tasks of `layer`. `options` go to Dask's scheduler."""
     get = get_scheduler() or dask.threaded.get
-    return list(get(layer.graph, layer.keys))
+    return list(get(layer.graph, layer.keys, **options))
 
 
 def local_threads() -> int:

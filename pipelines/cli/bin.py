@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from dask_strata import checks
 from dask_strata.errors import InvalidValueError, listing
+from dask_strata.graphs.io.writing import results_folder, write_parts
 from dask_strata.pipelines.cli.common import Result, check_columns, column_names
 from dask_strata.pipelines.clusters.session import Session
 from dask_strata.pipelines.dataset import Dataset, feed_for, open_dataset
 from dask_strata.pipelines.estimators.binner import QuantileBinner
-from dask_strata.pipelines.folders import results_folder, write_parts
 from dask_strata.pipelines.roles import feature_names
 from dask_strata.pipelines.views.text import counted
 from dask_strata.sketches.transforms.bins import MOST_BINS
@@ -38,11 +38,11 @@ def bin(
     fitted = QuantileBinner.load(binner) if binner else None
     if fitted is not None and (both := [name for name in kept if name in fitted.n_bins_.index]):
         raise InvalidValueError(f"--keep names {listing(both)}, which {binner} would bin.")
-    with results_folder(output, data) as draft, session.working():
+    with results_folder(output, feed_for(data)) as draft, session.working():
         if fitted is None:
             fitted = QuantileBinner(n_bins, exact=exact)
             fitted.fit(open_dataset(data, columns=features + weighing), sample_weight=weights)
-        rows = write_parts(fitted.transform(written), draft)
+        rows = write_parts(feed_for(fitted.transform(written)), draft)
         fitted.save(f"{draft}/_binner")
     facts = {
         "output": output,

@@ -9,10 +9,10 @@ from time import monotonic
 
 from dask_strata import storage
 from dask_strata.errors import InvalidValueError, listing
+from dask_strata.graphs.io.writing import write_parts
 from dask_strata.pipelines.clusters.session import Session
-from dask_strata.pipelines.dataset import Dataset
+from dask_strata.pipelines.dataset import Dataset, feed_for
 from dask_strata.pipelines.estimators.binner import QuantileBinner
-from dask_strata.pipelines.folders import write_parts
 from dask_strata.pipelines.jobs import reading
 from dask_strata.pipelines.jobs.drift import measure_drift
 from dask_strata.pipelines.jobs.output import Output, locked
@@ -185,7 +185,7 @@ class Run:
         filled = sketch._only(total.filled) if total.index.n_rows else sketch
         binner = self.frozen or QuantileBinner.from_sketch(filled, n_bins=n_bins)
         binner.save(self.output.draft / "binner")
-        pending = list(self.unread)
+        pending, codes = list(self.unread), self.output.draft / "codes"
         if self.frozen and (self.output.current / "codes").exists():
             kept = {batch.name for batch in self.plan.kept}
             for part in (self.output.current / "codes").iterdir():
@@ -195,8 +195,8 @@ class Run:
             listed = {file.name: file for file in self.files}
             pending += [(b, self._open([listed[name] for name in b.files])) for b in self.plan.kept]
         for batch, data in pending:
-            write_parts(binner.transform(data), str(self.output.draft / "codes"), batch.name)
-        reading.check_codes(self.output.draft / "codes")
+            write_parts(feed_for(binner.transform(data)), str(codes), batch.name)
+        reading.check_codes(codes)
         unbinned = list(sketch.columns[~sketch.columns.isin(binner.n_bins_.index)])
         self.record["bins"] = {"fitted": not self.frozen, "n_bins": n_bins, "unbinned": unbinned}
 
@@ -216,7 +216,7 @@ class Run:
                 frame = prediction_frame(
                     model, self.everything, keep=job.keep, k=job.stages.predict.top_k
                 )
-                write_parts(frame, str(draft / "predictions"))
+                write_parts(feed_for(frame), str(draft / "predictions"))
 
     @contextmanager
     def _stage(self, name: str) -> Iterator[None]:

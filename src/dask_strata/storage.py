@@ -50,23 +50,25 @@ class Part(TypedDict):
     sha256: str
 
 
+def encoded(content: Any) -> tuple[bytes, str]:
+    """The bytes of the file that holds a part's content, and that file's suffix."""
+    if isinstance(content, bytes):
+        return content, "safetensors"
+    buffer = io.BytesIO()
+    if isinstance(content, pa.Table):
+        pq.write_table(content, buffer, compression="zstd")
+        return buffer.getvalue(), "parquet"
+    np.save(buffer, content, allow_pickle=False)
+    return buffer.getvalue(), "npy"
+
+
 def write_part(folder: PathLike, name: str, content: Any, *, claim: bool = True) -> Part:
     """Write a NumPy array, an Arrow table or the bytes of a safetensors file into `folder`.
 
     Workers call this for what is too large for the client. The part counts only once `save` has
     put the returned record in a manifest. Until then, its `claim` shows that it is ours.
     """
-    if isinstance(content, bytes):
-        data, suffix = content, "safetensors"
-    else:
-        buffer = io.BytesIO()
-        if isinstance(content, pa.Table):
-            suffix = "parquet"
-            pq.write_table(content, buffer, compression="zstd")
-        else:
-            suffix = "npy"
-            np.save(buffer, content, allow_pickle=False)
-        data = buffer.getvalue()
+    data, suffix = encoded(content)
     digest = hashlib.sha256(data).hexdigest()
     part = Part(file=f"{name}-{digest[:16]}.{suffix}", sha256=digest)
     if claim:

@@ -6,19 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-import dask
 import fsspec
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from dask_strata import atomic, storage
 from dask_strata.device import to_host
 from dask_strata.errors import FileAccessError
 from dask_strata.extras import require
 from dask_strata.graphs import run
+from dask_strata.graphs.io.feeds import Feed
 from dask_strata.partition import Partition
-from dask_strata.pipelines.dataset import Dataset, feed_for
 from dask_strata.sources import own_output
 from dask_strata.sources.files import listed_folders
 
@@ -27,30 +25,26 @@ OPEN = ".open"
 
 
 @contextmanager
-def results_folder(path: str, data: Dataset) -> Iterator[str]:
-    """A new folder for results of `data`. If it lies among that data, it never counts as more."""
+def results_folder(path: str, feed: Feed) -> Iterator[str]:
+    """A new folder for results of `feed`. If it lies among that data, it never counts as more."""
     with atomic.new_folder(path) as draft:
         yield draft
-        own_output.mark(draft, path, listed_folders(feed_for(data).files))
+        own_output.mark(draft, path, listed_folders(feed.files))
 
 
-def write_parts(data: Any, folder: str, prefix: str = "part") -> int:
-    """Write a Dask frame as Parquet or a sparse dataset as h5ad, and count the rows."""
-    if isinstance(data, Dataset):
+def write_parts(feed: Feed, folder: str, prefix: str = "part") -> int:
+    """Write frames as Parquet or sparse matrices as h5ad, and count the rows."""
+    if feed.schema.in_matrix.any():
         require("anndata")
-    feed = feed_for(data)
-    fs, root = storage.located(folder)
+    # The folder's name is new each time, so no earlier result can stand in for this one.
+    layer = feed.map("write", _write_part, list(feed.schema.names), folder, prefix)
     storage.write_file(f"{folder}/{OPEN}", b"")
     try:
-        names = list(feed.schema.names)
-        # The folder's name is new each time, so no earlier result can stand in for this one.
-        layer = feed.map("write", _write_part, names, folder, prefix)
         # Dask's own threads would write on after a failure, into a folder that is being removed.
-        with ThreadPoolExecutor(run.local_threads()) as pool, dask.config.set(pool=pool):
-            rows = run.compute(layer)
+        with ThreadPoolExecutor(run.local_threads()) as pool:
+            return sum(run.compute(layer, pool=pool))
     finally:
-        atomic.remove(fs, f"{root}/{OPEN}")
-    return sum(rows)
+        atomic.remove(*storage.located(f"{folder}/{OPEN}"))
 
 
 def _write_part(partition: Partition, names: list[Hashable], folder: str, prefix: str) -> int:
@@ -70,13 +64,11 @@ def _write_part(partition: Partition, names: list[Hashable], folder: str, prefix
 
 
 def _parquet(frame: pd.DataFrame) -> bytes:
-    buffer = io.BytesIO()
     # pandas needs its notes to read large integers beside nulls, and fails on those of Arrow types.
     noted = frame.loc[:, [not isinstance(dtype, pd.ArrowDtype) for dtype in frame.dtypes]]
     notes = pa.Schema.from_pandas(noted, preserve_index=False).metadata
     table = pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata(notes)
-    pq.write_table(table, buffer, compression="zstd")
-    return buffer.getvalue()
+    return storage.encoded(table)[0]
 
 
 def _h5ad(matrix: Any, features: list[Hashable], annotations: pd.DataFrame) -> bytes:
