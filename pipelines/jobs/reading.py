@@ -11,7 +11,7 @@ import pandas as pd
 from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
 from dask_strata.index.row_features import RowFeatureIndex
 from dask_strata.pipelines.dataset import Dataset, feed_for, open_dataset
-from dask_strata.pipelines.jobs.spec import Job
+from dask_strata.pipelines.jobs.spec import JobSpec
 from dask_strata.pipelines.sketching import Sketch, sketch
 from dask_strata.sources.files import File, any_within, list_files
 
@@ -49,7 +49,7 @@ class Counts:
         return cls(Sketch.load(folder / "sketch"), RowFeatureIndex.load(folder / "index"))
 
 
-def job_files(job: Job) -> list[File]:
+def job_files(job: JobSpec) -> list[File]:
     """Each file once, even if two sources name it."""
     files = list_files(job.sources, job.reader.get("format"), job.reader.get("storage_options"))
     local, results = [file for file in files if file.is_local], f"{job.output}/versions"
@@ -62,7 +62,7 @@ def job_files(job: Job) -> list[File]:
     return list({file.name: file for file in files}.values())
 
 
-def open_files(job: Job, files: Sequence[File], *, whole: bool) -> Dataset:
+def open_files(job: JobSpec, files: Sequence[File], *, whole: bool) -> Dataset:
     """The job's columns of `files`. Unless they are the `whole` source, some may be absent."""
     data = open_dataset(files, **job.reader)
     schema = feed_for(data).schema
@@ -75,13 +75,13 @@ def open_files(job: Job, files: Sequence[File], *, whole: bool) -> Dataset:
     return open_dataset(data, columns=[name for name in wanted if name in schema.names])
 
 
-def with_roles(job: Job, data: Dataset, *roles: str | None) -> Dataset:
+def with_roles(job: JobSpec, data: Dataset, *roles: str | None) -> Dataset:
     """The features, and of the carried columns only `roles`."""
     features = data.columns[~data.columns.isin(job.carried)]
     return open_dataset(data, columns=[*features, *filter(None, roles)])
 
 
-def count(job: Job, data: Dataset) -> Counts:
+def count(job: JobSpec, data: Dataset) -> Counts:
     settings = job.stages.sketch.model_dump()
     found = sketch(with_roles(job, data, job.weights), weights=job.weights, **settings).compute()
     return Counts(found, data.index)
@@ -94,7 +94,7 @@ def merged(counts: Iterable[Counts]) -> Counts | None:
     return first and reduce(Counts.merge, items, first)
 
 
-def check_types(job: Job, files: Sequence[File], earlier: Counts, new: Counts) -> None:
+def check_types(job: JobSpec, files: Sequence[File], earlier: Counts, new: Counts) -> None:
     """Refuse a column that has turned from numbers to text, or back, between the runs."""
     turned = earlier.filled.intersection(new.unordered)
     turned = turned.append(new.filled.intersection(earlier.unordered))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dask_strata.pipelines.jobs.output import Output
-from dask_strata.pipelines.jobs.spec import Job
+from dask_strata.pipelines.jobs.spec import JobSpec
 from dask_strata.pipelines.jobs.state import Plan
 from dask_strata.sources.files import File
 
@@ -17,7 +17,9 @@ VERSION = 1
 PACKAGES = ("dask-strata", "dask", "distributed", "numpy", "pandas", "pyarrow", "numba", "torch")
 
 
-def new_record(path: Path, job: Job, output: Output, files: Sequence[File], plan: Plan) -> Record:
+def new_record(
+    path: Path, job: JobSpec, output: Output, files: Sequence[File], plan: Plan
+) -> Record:
     """What is known before any file is read. The stages fill in the rest."""
     changed = set(plan.changed)
     return {

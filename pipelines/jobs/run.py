@@ -18,8 +18,8 @@ from dask_strata.pipelines.jobs.drift import measure_drift
 from dask_strata.pipelines.jobs.output import Output, locked
 from dask_strata.pipelines.jobs.reading import Counts
 from dask_strata.pipelines.jobs.record import Record, new_record
-from dask_strata.pipelines.jobs.spec import Job, read_job
-from dask_strata.pipelines.jobs.state import Batch, State, make_plan, stamp
+from dask_strata.pipelines.jobs.spec import JobSpec, read_job
+from dask_strata.pipelines.jobs.state import FileBatch, JobState, make_plan, stamp
 from dask_strata.pipelines.plain import to_json
 from dask_strata.pipelines.sketching import Sketch
 from dask_strata.pipelines.summaries import model_summary
@@ -65,16 +65,16 @@ def run_job(path: Path, session: Session, *, refit: bool, accept_drift: bool) ->
 
 
 class Run:
-    def __init__(self, path: Path, job: Job, output: Output, refit: bool) -> None:
+    def __init__(self, path: Path, job: JobSpec, output: Output, refit: bool) -> None:
         self.job, self.output, self.refit = job, output, refit
         self.started = monotonic()
-        self.state = State.load(output.previous / "state") if output.previous else State()
+        self.state = JobState.load(output.previous / "state") if output.previous else JobState()
         self.files = reading.job_files(job)
         self.plan = make_plan(self.state, self.files, job.reading_digest)
         self.record = new_record(path, job, output, self.files, self.plan)
         self.record["seconds"]["list"] = monotonic() - self.started
         #: The batches that this run reads, with their data.
-        self.unread: list[tuple[Batch, Dataset]] = []
+        self.unread: list[tuple[FileBatch, Dataset]] = []
         #: What the report draws.
         self.sketches: dict[str, Sketch] = {}
         self.frozen: QuantileBinner | None = None
@@ -91,7 +91,7 @@ class Run:
             number = max((batch.number for batch in self.state.batches), default=0)
             for files in filter(None, (self.plan.again, self.plan.fresh)):
                 number += 1
-                batch = Batch(number, {file.name: stamp(file) for file in files})
+                batch = FileBatch(number, {file.name: stamp(file) for file in files})
                 self.unread.append((batch, self._open(files)))
             same = self.state.reading_digest == self.job.reading_digest
             if self.job.stages.train or not same:
@@ -116,7 +116,7 @@ class Run:
             self.output.carry("binner")
         self._learn()
         batches = [*self.plan.kept, *(batch for batch, _ in self.unread)]
-        state = State(batches, self.job.reading_digest, self.job.stages_digest)
+        state = JobState(batches, self.job.reading_digest, self.job.stages_digest)
         state.save(self.output.draft / "state")
         for results in ("codes", "predictions"):
             if (folder := self.output.draft / results).exists():

@@ -51,7 +51,7 @@ class Stages(Section):
     predict: PredictStage | None = None
 
 
-class Job(Section):
+class JobSpec(Section):
     sources: Texts = Field(min_length=1)
     output: Text
     reader: dict[str, Any] = Field(default_factory=dict)
@@ -116,8 +116,8 @@ class Job(Section):
         return self.model_dump(exclude={"reader": {"storage_options"}})
 
 
-def read_job(path: Path) -> Job:
-    job, home = read_settings(path, Job), path.absolute().parent
+def read_job(path: Path) -> JobSpec:
+    job, home = read_settings(path, JobSpec), path.absolute().parent
 
     def placed(name: str) -> str:
         return name if "://" in name else os.path.abspath(home / os.path.expanduser(name))

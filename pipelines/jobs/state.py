@@ -24,7 +24,7 @@ def stamp(file: File) -> Stamp:
 
 
 @dataclass(frozen=True)
-class Batch:
+class FileBatch:
     number: int
     files: dict[str, Stamp]
 
@@ -34,8 +34,8 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class State:
-    batches: list[Batch] = field(default_factory=list)
+class JobState:
+    batches: list[FileBatch] = field(default_factory=list)
     reading_digest: str = ""
     stages_digest: str = ""
 
@@ -45,14 +45,14 @@ class State:
     @classmethod
     def load(cls, path: Path) -> Self:
         meta = storage.load(path, KIND, VERSION).meta
-        return cls(**{**meta, "batches": [Batch(**batch) for batch in meta["batches"]]})
+        return cls(**{**meta, "batches": [FileBatch(**batch) for batch in meta["batches"]]})
 
 
 @dataclass(frozen=True)
 class Plan:
     """`kept` batches stand. The files of `again` and of `fresh` are each read as a new batch."""
 
-    kept: list[Batch]
+    kept: list[FileBatch]
     #: Unchanged files whose batch was dropped.
     again: list[File]
     #: New and changed files.
@@ -61,7 +61,7 @@ class Plan:
     deleted: list[str]
 
 
-def make_plan(state: State, files: Sequence[File], reading_digest: str) -> Plan:
+def make_plan(state: JobState, files: Sequence[File], reading_digest: str) -> Plan:
     now = {file.name: stamp(file) for file in files}
     seen = {name: known for batch in state.batches for name, known in batch.files.items()}
     kept = [

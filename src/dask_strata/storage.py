@@ -43,7 +43,7 @@ PART_NAME = re.compile(r"[\w.-]+-[0-9a-f]{16}\.(npy|parquet|safetensors)")
 _LOAD_TRIES = 20
 
 
-class Part(TypedDict):
+class PartFile(TypedDict):
     """What the manifest records of a file."""
 
     file: str
@@ -62,7 +62,7 @@ def encoded(content: Any) -> tuple[bytes, str]:
     return buffer.getvalue(), "npy"
 
 
-def write_part(folder: PathLike, name: str, content: Any, *, claim: bool = True) -> Part:
+def write_part(folder: PathLike, name: str, content: Any, *, claim: bool = True) -> PartFile:
     """Write a NumPy array, an Arrow table or the bytes of a safetensors file into `folder`.
 
     Workers call this for what is too large for the client. The part counts only once `save` has
@@ -70,7 +70,7 @@ def write_part(folder: PathLike, name: str, content: Any, *, claim: bool = True)
     """
     data, suffix = encoded(content)
     digest = hashlib.sha256(data).hexdigest()
-    part = Part(file=f"{name}-{digest[:16]}.{suffix}", sha256=digest)
+    part = PartFile(file=f"{name}-{digest[:16]}.{suffix}", sha256=digest)
     if claim:
         with atomic.writing(folder):
             atomic.claim(*located(folder), [part["file"]])
@@ -78,7 +78,7 @@ def write_part(folder: PathLike, name: str, content: Any, *, claim: bool = True)
     return part
 
 
-def read_part(folder: PathLike, part: Part) -> Any:
+def read_part(folder: PathLike, part: PartFile) -> Any:
     """What `write_part` was given, after checking it against its digest."""
     name = part["file"]
     if not PART_NAME.fullmatch(name):
@@ -105,7 +105,7 @@ def save(
     version: int,
     meta: Mapping[str, Any],
     contents: Mapping[str, Any] | Iterable[tuple[str, Any]],
-    written: Mapping[str, Part] | None = None,
+    written: Mapping[str, PartFile] | None = None,
 ) -> None:
     """Store a thing at `path`, in place of an earlier one of its kind.
 
@@ -170,7 +170,7 @@ class Stored:
     path: str
     version: int
     meta: dict[str, Any]
-    parts: dict[str, Part]
+    parts: dict[str, PartFile]
     contents: dict[str, Any]
 
     def __getitem__(self, name: str) -> Any:

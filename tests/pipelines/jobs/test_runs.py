@@ -12,7 +12,7 @@ from scipy.stats import ks_2samp
 
 import dask_strata as ds
 from dask_strata.pipelines.jobs.spec import read_job
-from dask_strata.pipelines.jobs.state import State
+from dask_strata.pipelines.jobs.state import JobState
 
 
 def run(*flags, code=0):
@@ -290,7 +290,7 @@ def test_the_example_jobs_run(path):
 def test_a_job_goes_on_from_the_first_format_of_its_state():
     shutil.copytree(Path(__file__).parent / "version-1", "out/versions/20260101T000000.000000Z")
     Path("out/current").symlink_to("versions/20260101T000000.000000Z")
-    (batch,) = State.load(Path("out/current/state")).batches
+    (batch,) = JobState.load(Path("out/current/state")).batches
     assert batch.files == {"/data/events/day-1.parquet": [9000, "1767225600000000000", ""]}
     bins = contents("out/current/binner")
     write_day(1), write_job()

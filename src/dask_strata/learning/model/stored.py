@@ -24,7 +24,7 @@ class StoredArrays(Mapping[str, NDArray[Any]]):
     """The arrays of a class range, read afresh on each access."""
 
     folder: str
-    parts: dict[str, storage.Part]
+    parts: dict[str, storage.PartFile]
     nbytes: int
 
     def __getitem__(self, name: str) -> NDArray[Any]:
