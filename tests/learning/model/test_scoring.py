@@ -27,7 +27,7 @@ def trained():
     )
     body = {name: torch.tensor(array) for name, array in model.body.items()}
     classes = torch.tensor(np.concatenate([part.arrays["classes"] for part in model.ranges]))
-    embeddings = Network.from_description(model.meta, CPU).embed(body, as_batch(rows, CPU))
+    embeddings = Network.unpack(model.meta, CPU).embed(body, as_batch(rows, CPU))
     return model, rows, (embeddings @ classes.T).softmax(1).numpy(), outcomes
 
 

@@ -1,5 +1,6 @@
 """Partitions as the compact rows that the network reads. One encoder serves fit and prediction."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,7 +9,6 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from dask_strata import storage
 from dask_strata.device import array_module, to_host
 from dask_strata.learning.data import vocabulary
 from dask_strata.learning.data.features import CATEGORICAL, FeatureLayout, Features
@@ -86,7 +86,7 @@ class Encoder:
         numbers[numbers < 0] = -1 - (pd.util.hash_array(unseen) >> 34).astype(np.int32)
         return numbers
 
-    def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def pack(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The manifest's values and the parts for `storage.save`."""
         scale, knots = self.scale.pack()
         contents = {
@@ -95,16 +95,16 @@ class Encoder:
             "sparse_units": self.sparse_units,
             "labels": vocabulary.to_table(self.classes),
         }
-        return {"features": self.features.describe(), "scale": scale}, contents
+        return {"features": self.features.pack(), "scale": scale}, contents
 
     @classmethod
-    def restore(cls, stored: storage.Stored) -> Self:
-        features = Features.from_description(stored.meta["features"])
+    def unpack(cls, meta: Mapping[str, Any], parts: Any) -> Self:
+        features = Features.unpack(meta["features"])
         n_categorical = len(features.of_kind(CATEGORICAL))
         return cls(
             features,
-            RankScale.unpack(stored.meta["scale"], stored),
-            tuple(vocabulary.from_table(stored[f"levels.{i}"]) for i in range(n_categorical)),
-            stored["sparse_units"],
-            vocabulary.from_table(stored["labels"]),
+            RankScale.unpack(meta["scale"], parts),
+            tuple(vocabulary.from_table(parts[f"levels.{i}"]) for i in range(n_categorical)),
+            parts["sparse_units"],
+            vocabulary.from_table(parts["labels"]),
         )

@@ -75,7 +75,7 @@ class Features:
         named = {role: (position, schema.names[position]) for role, position in roles.items()}
         return FeatureLayout(kinds, own, named.get("y"), named.get("sample_weight"))
 
-    def describe(self) -> dict[str, Any]:
+    def pack(self) -> dict[str, Any]:
         return {
             "names": storage.names_to_json(self.names),
             "kinds": self.kinds.tolist(),
@@ -84,7 +84,7 @@ class Features:
         }
 
     @classmethod
-    def from_description(cls, meta: Mapping[str, Any]) -> Self:
+    def unpack(cls, meta: Mapping[str, Any]) -> Self:
         names = name_index(storage.names_from_json(meta["names"]))
         return cls(
             names, np.array(meta["kinds"], np.int8), np.array(meta["optional"]), meta["width"]

@@ -86,7 +86,8 @@ class CheckpointFolder:
         for _, name in sorted(_checkpoints(self._fs, self._root), reverse=True):
             if self._fs.exists(f"{self._root}/{name}/{storage.MANIFEST}"):
                 found = stored.load(f"{self.path}/{name}", KIND, VERSION)
-                return Checkpoint(Encoder.restore(found), stored.restore(found), found.meta["fit"])
+                encoder = Encoder.unpack(found.meta, found)
+                return Checkpoint(encoder, stored.restore(found), found.meta["fit"])
         return None
 
     def check_same_fit(self, checkpoint: Checkpoint, facts: Mapping[str, Any]) -> None:
@@ -105,7 +106,7 @@ class CheckpointFolder:
         """Make whole a checkpoint whose class weights are written, and remove earlier ones."""
         step = checkpoint.snapshot.meta["step"]
         self._check_reachable(checkpoint.snapshot)
-        meta, contents = checkpoint.encoder.describe()
+        meta, contents = checkpoint.encoder.pack()
         described = {**meta, "fit": checkpoint.facts}
         folder = f"{self.prefix(gang)}{step}"
         stored.save(folder, KIND, VERSION, checkpoint.snapshot, described, contents)

@@ -57,14 +57,15 @@ class Model:
         return replace(self, snapshot=stored.in_memory(self.snapshot))
 
     def save(self, path: storage.PathLike, meta: Mapping[str, Any]) -> None:
-        own, contents = self.encoder.describe()
+        own, contents = self.encoder.pack()
         stored.save(os.fspath(path), KIND, VERSION, self.snapshot, {**meta, **own}, contents)
 
     @classmethod
     def load(cls, path: storage.PathLike) -> tuple[Self, dict[str, Any]]:
         """The model, and the `meta` that it was saved with."""
         found = stored.load(path, KIND, VERSION)
-        return cls(Encoder.restore(found), stored.restore(found)).gathered_if_small(), found.meta
+        encoder = Encoder.unpack(found.meta, found)
+        return cls(encoder, stored.restore(found)).gathered_if_small(), found.meta
 
     def prepare(self, partition: Partition, layout: FeatureLayout) -> tuple["Scorer", Rows]:
         """A scorer on the partition's device, and the partition's rows."""

@@ -31,7 +31,7 @@ class Scorer:
     def __init__(self, model: Snapshot, device: torch.device | str = "cpu") -> None:
         self._device = torch.device(device)
         self._ranges = model.ranges
-        self._network = Network.from_description(model.meta, self._device)
+        self._network = Network.unpack(model.meta, self._device)
         self._n_classes = self._network.shape.n_classes
         self._body = {
             # NumPy copies on one thread, where PyTorch would start all of its own.

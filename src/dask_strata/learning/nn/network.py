@@ -52,15 +52,15 @@ class Network:
         self._first_edges = torch.arange(len(knots), device=device) * (architecture.bins + 2)
         self._first_codes = torch.tensor((0, *shape.n_codes)).cumsum(0)[:-1].to(device)
 
-    def describe(self) -> dict[str, Any]:
-        """Return what ``from_description`` needs, as JSON values."""
+    def pack(self) -> dict[str, Any]:
+        """Return what ``unpack`` needs, as JSON values."""
         shape = self.shape
         lists = {"knots": [*map(int, shape.knots)], "levels": [*map(int, shape.n_codes)]}
         counts = {"n_classes": int(shape.n_classes), "n_sparse": int(shape.n_sparse)}
         return {"shape": counts | lists, "architecture": asdict(self.architecture)}
 
     @staticmethod
-    def from_description(meta: Mapping[str, Any], device: torch.device) -> Network:
+    def unpack(meta: Mapping[str, Any], device: torch.device) -> Network:
         own = meta["shape"]
         shape = Shape(own["n_classes"], tuple(own["knots"]), tuple(own["levels"]), own["n_sparse"])
         return Network(shape, Architecture(**meta["architecture"]), device)

@@ -153,7 +153,7 @@ class _TrainingLoop:
         if self._history.prefers_latest():
             self._state.forget_best()
         return Outcome(
-            self._state.model(self._network.describe()),
+            self._state.model(self._network.pack()),
             reason,
             self._steps,
             self._steps / self._layout.steps,
@@ -242,7 +242,7 @@ class _TrainingLoop:
             "history": asdict(self._history),
             "seconds": self._time.elapsed,
         }
-        meta = {**self._network.describe(), "step": self._steps, TRAINING: training}
+        meta = {**self._network.pack(), "step": self._steps, TRAINING: training}
         self._hooks.checkpoint(self._state.checkpoint(meta))
         self._time.lap("checkpoints")
 
