@@ -4,6 +4,7 @@ A version is built in full beside the others, and then the link `current` is rep
 stops a run, `current` is a whole version, whose state describes exactly what it holds.
 """
 
+import logging
 import os
 import re
 import shutil
@@ -12,9 +13,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from dask_strata import atomic
+from dask_strata import atomic, storage
 from dask_strata.errors import MissingFileError, OccupiedPathError
+from dask_strata.pipelines.jobs import state
 from dask_strata.pipelines.jobs.errors import JobRunningError
+
+logger = logging.getLogger(__name__)
 
 LOCK = ".lock"
 _VERSION = re.compile(r"\d{8}T\d{6}\.\d{6}Z")
@@ -85,11 +89,20 @@ class Output:
         _flush(self.folder)
 
     def _versions(self) -> list[str]:
-        return [p.name for p in self._home.glob("*") if _VERSION.fullmatch(p.name)]
+        """The names of the whole versions, which their state shows to be ours."""
+        found = (path for path in self._home.glob("*") if _VERSION.fullmatch(path.name))
+        return [path.name for path in found if storage.holds(path / "state", state.KIND)]
 
     def _remove(self, names: Collection[str]) -> None:
+        """Remove these versions, and the drafts of killed runs."""
         fs, home = atomic.located(self._home)
-        for name in (*names, *filter(atomic.SCRATCH.fullmatch, atomic.entries(fs, home))):
+        for name in atomic.entries(fs, home).intersection(names):
+            try:
+                # Half of a version may lack its state, but a draft is known by its name.
+                os.rename(f"{home}/{name}", atomic.scratch(home, "tmp"))
+            except OSError as error:
+                logger.warning("Could not remove %s/%s: %s", home, name, error)
+        for name in filter(atomic.SCRATCH.fullmatch, atomic.entries(fs, home)):
             atomic.remove(fs, f"{home}/{name}")
 
 
@@ -115,8 +128,9 @@ def _remove_if_empty(folder: Path) -> None:
 def _link(source: Path, target: Path) -> None:
     try:
         target.hardlink_to(source)
-    except OSError:
-        shutil.copyfile(source, target)  # Some mounted file systems have no hard links.
+    except OSError as error:  # Some mounted file systems have no hard links.
+        logger.debug("Copying %s, which cannot be linked: %s", source, error)
+        shutil.copyfile(source, target)
 
 
 def _flush(folder: str | Path) -> None:

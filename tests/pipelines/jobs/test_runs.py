@@ -218,6 +218,19 @@ def test_a_lost_link_does_not_cost_the_frozen_bins(first_run):
     assert os.listdir("out/versions") == [first_run["run"]]
 
 
+def test_what_is_only_named_like_a_version_or_the_lock_is_never_removed():
+    mine = {f"versions/{year}0101T000000.000000Z/notes": b"mine" for year in (2001, 2999)}
+    mine[".lock"] = b"mine"
+    for name, content in mine.items():
+        Path("out", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("out", name).write_bytes(content)
+    mistake("run", write_job())
+    for number in (1, 2, 3):
+        write_day(number), run()
+    assert mine.items() <= contents("out").items()
+    assert len(os.listdir("out/versions")) == 4
+
+
 def test_a_file_of_no_rows_is_remembered(first_run):
     write_day(3, day(3)[:0])
     record = run()
