@@ -85,9 +85,10 @@ def main(setups):
             frame[i::8].to_parquet(f"{folder}/{i}.parquet", index=False)
         for setup in setups:
             with running_on(setup):
-                idle = measure(f"{setup}, idle", folder, frame[:100_000])
+                # Busy comes first: OpenMP spins less in a process that has many idle threads.
                 with busy_loops(CPU_COUNT):
                     busy = measure(f"{setup}, busy", folder, frame[:100_000])
+                idle = measure(f"{setup}, idle", folder, frame[:100_000])
             print(f"{setup}: busy takes {busy / idle:.2f} of the idle steps", flush=True)
 
 
