@@ -23,13 +23,23 @@ def training_data(data: Any, y: Any, sample_weight: Any) -> tuple[Features, Labe
             "fit requires y to be passed, but the target y is None. Give the label column's name, "
             "or one label for each row."
         )
-    feed, roles = feed_for(data), {"y": y, "sample_weight": sample_weight}
+    feed, roles = _feed(data), {"y": y, "sample_weight": sample_weight}
     names = feature_names(feed, roles)
     sample = feed.example if feed.source and hasattr(feed.example, "columns") else None
     schema = feed.schema.take(feed.schema.positions(names))
     features = Features.of(schema, _lacked_by_some(feed, names), _width(feed), sample)
     feed, positions = arrange(feed, names, roles)
     return features, Labelled(feed, features.layout(np.arange(len(names)), positions, feed.schema))
+
+
+def _feed(data: Any) -> Feed:
+    """As in scikit-learn, a list of rows will do, and so will what only turns into an array."""
+    if isinstance(data, list) and data and isinstance(data[0], list):
+        # An array would turn numbers that stand beside text into text.
+        data = array if (array := np.asarray(data)).dtype.kind in "biuf" else pd.DataFrame(data)
+    elif hasattr(data, "__array__") and not hasattr(data, "shape"):
+        data = np.asarray(data)
+    return feed_for(data)
 
 
 def _lacked_by_some(feed: Feed, names: pd.Index) -> NDArray[np.bool_]:
@@ -68,13 +78,13 @@ def matched(
     also: Iterable[Hashable] = (),
 ) -> Labelled:
     """`data` with the features that it has, and then the columns `also` that are not among them."""
-    feed = feed_for(data)
+    feed = _feed(data)
     schema = feed.schema
     # An array need not hold the column that was its label.
     if features.width and _width(feed) not in (None, features.width, len(features.names)):
         raise InvalidValueError(
             f"X has {_width(feed)} features, but ShardedClassifier is expecting {features.width} "
-            "features as input."
+            "features as input. Reshape your data to rows x features."
         )
     found = schema.find(features.names)
     # A panel of genes is expected to lack some, unlike a table.

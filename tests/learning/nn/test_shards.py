@@ -46,7 +46,8 @@ def test_bad_arguments_are_named(arguments, message):
 
 def test_what_a_client_needs_imports_no_pytorch():
     code = (
-        "import sys; from dask_strata.learning import contracts, recipe, shards, tally;"
+        "import sys; from dask_strata.learning.train import contracts, recipe;"
+        "from dask_strata.learning.nn import shards; from dask_strata.learning.model import tally;"
         "shards.shard_index([1], 2, 2, 1); sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -309,6 +309,12 @@ def test_it_is_a_scikit_learn_classifier(model):
     assert np.array_equal(copied.predict_proba(TEST), model.predict_proba(TEST))
 
 
+def test_a_list_of_rows_keeps_its_numbers_beside_text():
+    rows = TRAIN[["x", "y"]].assign(note="a").to_numpy().tolist()
+    unseen = TEST[["x", "y"]].assign(note="a").to_numpy().tolist()
+    assert quick().fit(rows, TRAIN.label).score(unseen, TEST.label) > 0.9
+
+
 def test_saving_keeps_everything_and_damage_is_found(model, tmp_path):
     path = tmp_path / "model"
     model.save(path)
