@@ -29,7 +29,6 @@ def plain_rows_per_second(shape, architecture, rows, batch_size, seconds, device
     """Cross-entropy over all classes and fused AdamW; in bfloat16 on a GPU."""
     device = torch.device(device)
     network = Network(shape, architecture, device)
-    network.linear = functional.linear
     weights = network.initial_weights(torch.Generator())
     weights["classes"] = 0.01 * torch.randn(shape.n_classes, architecture.embedding, device=device)
     optimiser = torch.optim.AdamW([w.requires_grad_() for w in weights.values()], 0.01, fused=True)

@@ -4,7 +4,6 @@ from datetime import timedelta
 
 import pytest
 import torch
-from torch.nn import functional
 from torch.optim.adamw import adamw
 
 from dask_strata.learning.runtime import private_torch
@@ -36,12 +35,6 @@ def test_foreach_lerp_and_foreach_copy_():
     assert arrays[0].tolist() == [0.25, 0.25]
     private_torch.copy_each(arrays, [torch.ones(2)])
     assert arrays[0].tolist() == [1, 1]
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_mkldnn_linear_pointwise():
-    given = drawn(5, 3), drawn(4, 3), drawn(8)[::2]
-    torch.testing.assert_close(private_torch.onednn_linear(*given), functional.linear(*given))
 
 
 def test_process_group_gloo_options_and_set_default_timeout():

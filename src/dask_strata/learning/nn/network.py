@@ -18,7 +18,6 @@ from torch.nn import functional
 
 from dask_strata.learning.data.batches import Minibatch
 from dask_strata.learning.data.rows import MISSING_RANK, TOP_RANK, Shape
-from dask_strata.learning.nn import products
 from dask_strata.learning.train.recipe import Architecture
 
 Weights = Mapping[str, Tensor]
@@ -34,8 +33,6 @@ class Network:
     sizes
         The shape of each array of weights, by name.
     """
-
-    linear = staticmethod(products.linear)
 
     def __init__(self, shape: Shape, architecture: Architecture, device: torch.device) -> None:
         self.shape, self.architecture, self.device = shape, architecture, device
@@ -135,7 +132,8 @@ class Network:
         return columns
 
     def _layer(self, weights: Weights, layer: int, inputs: Tensor) -> Tensor:
-        return self.linear(inputs, weights[f"layer{layer}.matrix"], weights[f"layer{layer}.bias"])
+        name = f"layer{layer}"
+        return functional.linear(inputs, weights[f"{name}.matrix"], weights[f"{name}.bias"])
 
 
 def _norm(weights: Weights, layer: int, inputs: Tensor) -> Tensor:

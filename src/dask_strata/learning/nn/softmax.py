@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from dask_strata.learning.nn.products import product
 from dask_strata.learning.runtime.group import Group
 
 NEVER = -1e30
@@ -92,7 +92,7 @@ class ShardedSoftmax:
         for chunk, log_sum in zip(self._chunks[::-1], self._chunk_log_sums[::-1], strict=True):
             chances = self._kept.pop() if self._kept else self._scores(chunk).softmax(1)
             mass = (log_sum - self._log_sum).exp()
-            gradient = product(chances.T, (pulls * mass[:, None]).to(chances.dtype)).to(pulls.dtype)
+            gradient = (chances.T @ (pulls * mass[:, None]).to(chances.dtype)).to(pulls.dtype)
             at, inside = self._targets_in(chunk)
             yield chunk, gradient.index_add_(0, at, pulls * inside[:, None], alpha=-1)
 
@@ -112,7 +112,7 @@ class ShardedSoftmax:
             self._chunk_log_sums.append(chunk_log_sum)
             at, inside = self._targets_in(chunk)
             target = torch.where(inside, scores.gather(1, at[:, None])[:, 0], target)
-            mean = product(chances, weights[chunk].to(chances.dtype)).to(top.dtype)
+            mean = (chances @ weights[chunk].to(chances.dtype)).to(top.dtype)
             if chunk.start == 0:
                 log_sum, top, expected = chunk_log_sum, highest, mean
             else:
@@ -124,9 +124,9 @@ class ShardedSoftmax:
 
     def _scores(self, chunk: slice) -> Tensor:
         weights, offsets, _ = self._candidates
-        columns = weights[chunk].to(self._embeddings.dtype).T
-        bias = None if offsets is None else offsets[chunk].to(columns.dtype)
-        return product(self._embeddings, columns, bias)
+        vectors = weights[chunk].to(self._embeddings.dtype)
+        bias = None if offsets is None else offsets[chunk].to(vectors.dtype)
+        return functional.linear(self._embeddings, vectors, bias)
 
     def _targets_in(self, chunk: slice) -> tuple[Tensor, Tensor]:
         """Return a valid position in the chunk for every row, and whether it is the target."""

@@ -23,14 +23,6 @@ def fused_adamw(
     torch._fused_adamw_(*arrays, [], [step], amsgrad=False, maximize=False, **settings)
 
 
-def onednn_linear(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    """The operator that `torch.compile` emits. The public route, `to_mkldnn`, copies each array."""
-    # It ignores the strides of a bias.
-    bias = None if bias is None else bias.contiguous()
-    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, matrix, bias, "none", [], "")
-    return outputs
-
-
 def gloo_group(store: Any, rank: int, size: int, host: str, *timeouts: timedelta) -> Any:
     """A group on the interface `host` alone. The timeouts are to connect, and for a collective."""
     options = distributed.ProcessGroupGloo._Options()
