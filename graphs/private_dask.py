@@ -9,6 +9,11 @@ from dask.dataframe.dask_expr.io.io import FromGraph
 from dask.dataframe.dask_expr.io.parquet import ReadParquet
 
 
+def example_of(collection: Any) -> Any:
+    """An empty frame, series or array that is like the collection's partitions."""
+    return collection._meta
+
+
 def guarded(frame: Any, reads_from: Callable[[str], bool]) -> Any:
     """A frame from `from_graph`, whose `to_parquet` never clears a folder that it `reads_from`.
 

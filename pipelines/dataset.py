@@ -16,7 +16,6 @@ from dask.utils import parse_bytes
 
 from dask_strata import checks
 from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
-from dask_strata.graphs.io.dask_feeds import feed_of
 from dask_strata.graphs.io.feeds import Feed, SourceFeed
 from dask_strata.graphs.io.indexing import open_files
 from dask_strata.index.row_features import RowFeatureIndex
@@ -139,7 +138,12 @@ def open_dataset(
         )
     if isinstance(data, Dataset):
         return data if names is None else Dataset(data._feed.select(names))
-    feed = feed_of(data) if dask.is_dask_collection(data) else SourceFeed(open_memory(data))
+    if dask.is_dask_collection(data):
+        from dask_strata.graphs.io.dask_feeds import feed_of
+
+        feed = feed_of(data)
+    else:
+        feed = SourceFeed(open_memory(data))
     return Dataset(feed if names is None else feed.select(names))
 
 

@@ -1,4 +1,4 @@
-"""Feeds over Dask frames and arrays."""
+"""Feeds over Dask frames and arrays. Importing this imports `dask.dataframe`, which is slow."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
@@ -17,6 +17,7 @@ from dask_strata.device import to_host
 from dask_strata.errors import InvalidValueError
 from dask_strata.graphs.io.feeds import Feed, Inputs, Pass
 from dask_strata.graphs.layers import Layer, constant
+from dask_strata.graphs.private_dask import example_of
 from dask_strata.partition import Schema, Selection, with_column
 from dask_strata.sources.memory import schema_of
 
@@ -61,7 +62,7 @@ class FrameFeed(Feed):
 
     @property
     def example(self) -> Any:
-        return self.frame._meta
+        return example_of(self.frame)
 
     @property
     def empty_index(self) -> pd.Index:
@@ -86,7 +87,7 @@ class FrameFeed(Feed):
             return super().attach(name, values)
         # One expression for both, since rows that were computed twice may differ in their order.
         own = self._chosen_frame()
-        meta = with_column(own._meta, values._meta, name)
+        meta = with_column(example_of(own), example_of(values), name)
         frame = dd.map_partitions(
             with_column, own, values, name, meta=meta, align_dataframes=False,
             enforce_metadata=False,
@@ -137,7 +138,7 @@ class ArrayFeed(Feed):
 
     @property
     def example(self) -> Any:
-        return self.array._meta
+        return example_of(self.array)
 
     @property
     def known_row_counts(self) -> list[int] | None:

@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
+import dask.array as da
 import dask.dataframe as dd
 import pandas as pd
 import pytest
 from commands import contents, day, write_day
 
 import dask_strata as ds
-from dask_strata.graphs.private_dask import guarded
+from dask_strata.graphs.private_dask import example_of, guarded
 
 REFUSAL = "Cannot overwrite a path that you are reading"
 
@@ -18,6 +19,12 @@ def events(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_day(1, folder="lake/events"), write_day(2, folder="lake/events")
     return tmp_path / "lake/events"
+
+
+def test_meta_of_a_collection_is_an_empty_partition():
+    pd.testing.assert_frame_equal(example_of(dd.from_pandas(day(1)[["x"]])), day(1)[["x"]][:0])
+    example = example_of(da.ma.masked_equal(da.ones((4, 2), dtype="f4"), 0))
+    assert (type(example).__name__, example.dtype, example.size) == ("MaskedArray", "f4", 0)
 
 
 def test_to_parquet_asks_each_read_parquet_expression_if_its_path_starts_with_the_target(tmp_path):
