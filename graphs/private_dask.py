@@ -14,6 +14,14 @@ def example_of(collection: Any) -> Any:
     return collection._meta
 
 
+def untuned(frame: Any) -> Any:
+    """`frame.optimize()` without the step that fuses Parquet partitions by the columns chosen.
+
+    Dask's own switch for that step is a setting, which all the threads of a process would share.
+    """
+    return new_collection(frame.expr.simplify().lower_completely().simplify().fuse())
+
+
 def guarded(frame: Any, reads_from: Callable[[str], bool]) -> Any:
     """A frame from `from_graph`, whose `to_parquet` never clears a folder that it `reads_from`.
 

@@ -17,7 +17,7 @@ from dask_strata.device import to_host
 from dask_strata.errors import InvalidValueError
 from dask_strata.graphs.io.feeds import Feed, Inputs, Pass
 from dask_strata.graphs.layers import Layer, constant
-from dask_strata.graphs.private_dask import example_of
+from dask_strata.graphs.private_dask import example_of, untuned
 from dask_strata.partition import Schema, Selection, with_column
 from dask_strata.sources.memory import schema_of
 
@@ -103,10 +103,9 @@ class FrameFeed(Feed):
         return Selection(schema, np.arange(len(schema)))
 
     def _inputs(self) -> tuple[Inputs, Selection]:
-        # Tuning fuses Parquet partitions by the columns chosen, so two passes would differ.
-        with dask.config.set({"optimization.tune.active": False}):
-            frame = self._chosen_frame().optimize()
-            return _inputs_of(frame, frame.__dask_graph__()), self._wanted()
+        # Tuned, two passes over different columns would differ in their partitions.
+        frame = untuned(self._chosen_frame())
+        return _inputs_of(frame, frame.__dask_graph__()), self._wanted()
 
     def map_frames(self, stage: str, function: Callable[..., Any], meta: Any, *args: Any) -> Any:
         # Built on the frame's own expression, the result can be assigned to it without a shuffle.

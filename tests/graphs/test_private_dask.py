@@ -1,7 +1,10 @@
 """Each test fails if an upgrade of Dask has changed the private interface that it names."""
 
+import copy
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import dask
 import dask.array as da
 import dask.dataframe as dd
 import pandas as pd
@@ -9,7 +12,7 @@ import pytest
 from commands import contents, day, write_day
 
 import dask_strata as ds
-from dask_strata.graphs.private_dask import example_of, guarded
+from dask_strata.graphs.private_dask import example_of, guarded, untuned
 
 REFUSAL = "Cannot overwrite a path that you are reading"
 
@@ -25,6 +28,29 @@ def test_meta_of_a_collection_is_an_empty_partition():
     pd.testing.assert_frame_equal(example_of(dd.from_pandas(day(1)[["x"]])), day(1)[["x"]][:0])
     example = example_of(da.ma.masked_equal(da.ones((4, 2), dtype="f4"), 0))
     assert (type(example).__name__, example.dtype, example.size) == ("MaskedArray", "f4", 0)
+
+
+def test_simplify_lower_and_fuse_are_all_of_optimize_but_its_tuning(events):
+    frame = dd.read_parquet(events)[["x"]] + 1
+    with dask.config.set({"optimization.tune.active": False}):
+        expected = frame.optimize()
+    assert untuned(frame).__dask_keys__() == expected.__dask_keys__()
+    assert untuned(frame).npartitions == 2 > frame.optimize().npartitions
+
+
+def test_sketches_in_two_threads_never_change_the_tuning(events, monkeypatch):
+    before, changed, change = copy.deepcopy(dask.config.config), [], dask.config.set.__init__
+
+    def watched(self, *args, **settings):
+        changed.append(repr((args, settings)))
+        change(self, *args, **settings)
+
+    monkeypatch.setattr(dask.config.set, "__init__", watched)
+    with ThreadPoolExecutor(2) as pool:
+        sketches = pool.map(lambda _: ds.sketch(dd.read_parquet(events)).compute(), range(8))
+    assert [sketch.count["x"] for sketch in sketches] == [600] * 8
+    assert not [settings for settings in changed if "tune" in settings]
+    assert dask.config.config == before
 
 
 def test_to_parquet_asks_each_read_parquet_expression_if_its_path_starts_with_the_target(tmp_path):
