@@ -27,7 +27,7 @@ def guarded(frame: Any, reads_from: Callable[[str], bool]) -> Any:
 
     Dask looks for `ReadParquet` among a frame's expressions, and refuses to overwrite a folder if
     `(str(expression.path).rstrip("/") + "/").startswith(folder)`. The expression that is added here
-    answers that question, and is gone before the graph is built.
+    answers that question, and adds no task to the graph.
     """
     question = _PathsRead(_AnyPath(reads_from), frame.expr._name)
     return new_collection(_GuardedGraph(*frame.expr.operands, question))
@@ -49,12 +49,16 @@ class _AnyPath:
 class _PathsRead(ReadParquet):  # type: ignore[misc]
     _parameters = ["path", "frame_name"]  # noqa: RUF012
     _meta = None
+    _filtered = False
 
     def __dask_tokenize__(self) -> str:
         return str(self.operand("frame_name"))
 
     def _divisions(self) -> tuple[None, None]:
         return None, None
+
+    def _layer(self) -> dict[Any, Any]:
+        return {}  # `dask.optimize` builds a graph without lowering it.
 
     def _simplify_up(self, parent: Any, dependents: Any) -> None:
         return None

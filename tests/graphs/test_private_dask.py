@@ -6,6 +6,7 @@ from pathlib import Path
 
 import dask
 import dask.array as da
+import dask
 import dask.dataframe as dd
 import pandas as pd
 import pytest
@@ -65,6 +66,7 @@ def test_an_expression_that_simplifies_or_lowers_to_from_graph_leaves_no_trace()
     ours = guarded(frame, bool)
     assert ours.optimize().expr._name == frame.expr._name
     assert set(ours.__dask_graph__()) == set(frame.__dask_graph__())
+    assert dask.optimize(ours)[0].compute().equals(day(1))
 
 
 def test_no_frame_that_reads_a_folder_clears_it(events):
