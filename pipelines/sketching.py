@@ -9,7 +9,7 @@ from dask.delayed import Delayed
 
 from dask_strata import checks, storage
 from dask_strata.columns import types, values
-from dask_strata.columns.ragged import Flags, Floats
+from dask_strata.columns.ragged import Flags, Floats, Ragged
 from dask_strata.errors import InvalidTypeError, InvalidValueError
 from dask_strata.graphs.layers import then
 from dask_strata.graphs.sketching import summary_graph
@@ -19,6 +19,8 @@ from dask_strata.pipelines.ordered import keep_ordered, ordered_columns, summary
 from dask_strata.pipelines.roles import feature_names
 from dask_strata.pipelines.views.hook import HtmlView
 from dask_strata.sketches import merging, stored
+from dask_strata.sketches.alignment import align
+from dask_strata.sketches.drift import ks_distance
 from dask_strata.sketches.table import TableSummary
 
 
@@ -109,7 +111,7 @@ class Sketch(HtmlView):
                 )
         levels = merging.carried(self._levels, added)
         # A clash of types must show now, not when the levels come to be merged.
-        merging.align(levels)
+        align(levels)
         self._levels, self._collapsed = levels, None
         return self
 
@@ -136,7 +138,8 @@ class Sketch(HtmlView):
         """
         summary = self._summary
         points = list(x) if pd.api.types.is_list_like(x) else [x]
-        shares = np.full((len(points), len(summary.names)), np.nan)
+        keys = np.zeros((len(summary.names), len(points)), np.int64)
+        factors = np.full(keys.shape, np.nan)
         known = np.array([pd.isna(point) is True for point in points], bool)
         blank = known.copy()
         for type_, columns in types.by_type(summary.types):
@@ -149,9 +152,9 @@ class Sketch(HtmlView):
             rows = np.flatnonzero([floor is not None for floor in floors])
             known[rows] = True
             wide = np.array(floors, object)[rows]
-            keys = np.clip(wide, types.LOWEST, types.HIGHEST).astype(np.int64)
-            for column in columns[summary.has_values[columns]]:
-                shares[rows, column] = summary.shares(column, keys) * (wide >= types.LOWEST)
+            keys[np.ix_(columns, rows)] = np.clip(wide, types.LOWEST, types.HIGHEST)
+            factors[np.ix_(columns, rows)] = wide >= types.LOWEST
+        shares = (summary.shares(Ragged.of_rows(keys)).reshape(keys.shape) * factors).T
         if summary.has_values.any() and not known.all():
             point = points[int(np.argmin(known))]
             raise InvalidTypeError(f"{point!r} cannot be compared with any column of the sketch.")
@@ -212,11 +215,6 @@ class Sketch(HtmlView):
     def _by_column(self, array: Any) -> pd.Series:
         return pd.Series(array, self.columns, copy=True)
 
-    def _only(self, names: Iterable[Hashable]) -> "Sketch":
-        summary = self._summary
-        positions = Schema.of_columns(summary.names, summary.types).positions(names)
-        return Sketch._of(summary.take(positions))
-
     def plot(self, columns: Hashable | Iterable[Hashable] | None = None) -> Any:
         """A matplotlib figure of the columns' distributions, each with its error band."""
         from dask_strata.pipelines.views.plots import plot_sketch
@@ -239,3 +237,20 @@ class Sketch(HtmlView):
         return (
             f"<Sketch of {summary.n_rows:,} rows, {len(summary.names):,} columns, eps={self.eps:g}>"
         )
+
+
+def summary_in(sketch: Sketch) -> TableSummary:
+    return sketch._summary
+
+
+def narrowed(sketch: Sketch, names: Iterable[Hashable]) -> Sketch:
+    """A sketch of some of the columns, in this order."""
+    summary = sketch._summary
+    return Sketch._of(
+        summary.take(Schema.of_columns(summary.names, summary.types).positions(names))
+    )
+
+
+def distances(earlier: Sketch, new: Sketch) -> pd.DataFrame:
+    """Each shared column's Kolmogorov-Smirnov `distance`, and the `error` of that."""
+    return ks_distance(earlier._summary, new._summary)

@@ -24,7 +24,7 @@ from dask_strata.pipelines.dataset import Dataset, feed_for, is_lazy
 from dask_strata.pipelines.estimators.fitted import check_fitted
 from dask_strata.pipelines.ordered import keep_ordered, ordered_columns, summary_of
 from dask_strata.pipelines.roles import as_names, feature_names
-from dask_strata.pipelines.sketching import Sketch
+from dask_strata.pipelines.sketching import Sketch, summary_in
 from dask_strata.pipelines.views.hook import HtmlView
 from dask_strata.sketches.cuts import Cuts
 from dask_strata.sketches.table import TableSummary
@@ -84,7 +84,7 @@ class Columnwise(HtmlView, OneToOneFeatureMixin, TransformerMixin, BaseEstimator
             raise InvalidTypeError(
                 f"from_sketch takes a Sketch, not {type(sketch).__name__}.{hint}"
             )
-        return _usable(sketch._summary)
+        return _usable(summary_in(sketch))
 
     def _recode(self, X: Any, coder_for: Any) -> Any:
         """Apply `coder_for(whether the data is sparse)`, and return the kind of data that came."""

@@ -3,12 +3,12 @@
 from typing import Any
 
 from dask_strata.pipelines.jobs.reading import Counts
-from dask_strata.sketches.drift import ks_distance
+from dask_strata.pipelines.sketching import distances
 
 
 def measure_drift(earlier: Counts, new: Counts, limit: float | None) -> dict[str, Any]:
     """Each shared column's Kolmogorov-Smirnov distance and its error bound, the largest first."""
-    found = ks_distance(earlier.sketch._summary, new.sketch._summary)
+    found = distances(earlier.sketch, new.sketch)
     found = found.dropna().sort_values("distance", ascending=False, kind="stable")
     before, now = earlier.index.features, new.index.features
     blank = earlier.filled.intersection(new.sketch.columns).difference(new.filled)

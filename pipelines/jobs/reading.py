@@ -11,8 +11,8 @@ import pandas as pd
 from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
 from dask_strata.index.row_features import RowFeatureIndex
 from dask_strata.pipelines.dataset import Dataset, feed_for, open_dataset
-from dask_strata.pipelines.jobs.spec import JobSpec
-from dask_strata.pipelines.sketching import Sketch, sketch
+from dask_strata.pipelines.jobs.spec import Job
+from dask_strata.pipelines.sketching import Sketch, narrowed, sketch
 from dask_strata.sources.files import File, any_within, list_files
 
 
@@ -37,7 +37,7 @@ class Counts:
         both = self.sketch.merge(other.sketch)
         text = self.unordered.append(other.unordered).difference(self.filled.append(other.filled))
         if (blank := both.columns.isin(text)).any():
-            both = both._only(both.columns[~blank])
+            both = narrowed(both, both.columns[~blank])
         return Counts(both, index)
 
     def save(self, folder: Path) -> None:

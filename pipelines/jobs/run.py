@@ -21,7 +21,7 @@ from dask_strata.pipelines.jobs.record import Record, new_record
 from dask_strata.pipelines.jobs.spec import JobSpec, read_job
 from dask_strata.pipelines.jobs.state import FileBatch, JobState, make_plan, stamp
 from dask_strata.pipelines.plain import to_json
-from dask_strata.pipelines.sketching import Sketch
+from dask_strata.pipelines.sketching import Sketch, narrowed
 from dask_strata.pipelines.summaries import model_summary
 from dask_strata.pipelines.views.report import report_page
 from dask_strata.sources import own_output
@@ -182,7 +182,7 @@ class Run:
     def _bin(self, total: Counts, n_bins: int) -> None:
         sketch = total.sketch
         # Bins for a column without values would turn all of its later values into missing ones.
-        filled = sketch._only(total.filled) if total.index.n_rows else sketch
+        filled = narrowed(sketch, total.filled) if total.index.n_rows else sketch
         binner = self.frozen or QuantileBinner.from_sketch(filled, n_bins=n_bins)
         binner.save(self.output.draft / "binner")
         pending, codes = list(self.unread), self.output.draft / "codes"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dask_strata.pipelines.sketching import Sketch
+from dask_strata.pipelines.sketching import Sketch, narrowed
 from dask_strata.pipelines.views.charts import Curve, Floats, chart, gallery
 from dask_strata.pipelines.views.markup import Html, table
 from dask_strata.pipelines.views.text import percent, shortened, shown
@@ -28,7 +28,7 @@ class Distribution:
 
 def distributions(sketch: Sketch, names: Sequence[Hashable], shares: Floats) -> list[Distribution]:
     """One for each of `names`, through the quantiles at the rising `shares`."""
-    chosen = sketch._only(names)
+    chosen = narrowed(sketch, names)
     quantiles = chosen.quantile(shares)
     found = []
     for position, error in enumerate(chosen.rank_error):
@@ -85,7 +85,7 @@ def distribution_charts(sketches: Mapping[str, Sketch], names: Sequence[Hashable
 
 def sketch_table(sketch: Sketch, most: int) -> Html:
     """The first columns' counts, quartiles and error."""
-    part = sketch._only(sketch.columns[:most])
+    part = narrowed(sketch, sketch.columns[:most])
     quartiles = part.quantile([0, 0.25, 0.5, 0.75, 1])
     facts = zip(part.columns, part.dtypes, part.count, part.missing, part.rank_error, strict=True)
     rows = (

@@ -8,7 +8,7 @@ import numpy as np
 from dask_strata.errors import InvalidValueError
 from dask_strata.extras import require
 from dask_strata.pipelines.roles import as_names
-from dask_strata.pipelines.sketching import Sketch
+from dask_strata.pipelines.sketching import Sketch, narrowed
 from dask_strata.pipelines.views.distributions import distributions
 from dask_strata.pipelines.views.text import percent, shortened
 from dask_strata.pipelines.views.training import FIGURES, curves
@@ -23,7 +23,7 @@ def plot_sketch(sketch: Sketch, columns: Hashable | Iterable[Hashable] | None = 
     if not 1 <= len(names) <= MOST_PANELS:
         raise InvalidValueError(f"A plot takes 1 to {MOST_PANELS} columns, not {len(names):,}.")
     found = distributions(sketch, names, np.linspace(0, 1, 1001))
-    errors = sketch._only(names).rank_error
+    errors = narrowed(sketch, names).rank_error
     figure, panels = _panels(len(names))
     for panel, name, one, error in zip(panels, names, found, errors, strict=True):
         x, low, high = one.curve.band or ((), (), ())

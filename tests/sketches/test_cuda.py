@@ -21,8 +21,8 @@ from dask_strata.device import cuda_problem
 from dask_strata.pipelines.clusters import connecting
 from dask_strata.pipelines.clusters.profiles import Cuda
 from dask_strata.pipelines.dataset import feed_for
+from dask_strata.sketches.backends import kernels_for
 from dask_strata.sketches.cuda import runtime
-from dask_strata.sketches.kernels import kernels_for
 
 Q = np.linspace(0, 1, 101)
 

@@ -35,6 +35,16 @@ class Ragged:
     arrays: tuple[NDArray[Any], ...]
 
     @classmethod
+    def single(cls, *arrays: NDArray[Any]) -> Self:
+        """One run."""
+        return cls(np.array([0, len(arrays[0])]), arrays)
+
+    @classmethod
+    def of_rows(cls, matrix: NDArray[Any]) -> Self:
+        """A run for each row."""
+        return cls(np.arange(len(matrix) + 1) * matrix.shape[1], (matrix.ravel(),))
+
+    @classmethod
     def of_runs(cls, runs: Sequence[Sequence[Any]], dtypes: Sequence[Any]) -> Self:
         """From one tuple of arrays a column."""
         arrays = (

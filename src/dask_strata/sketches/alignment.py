@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 
 from dask_strata.columns import types, values
-from dask_strata.columns.ragged import Ints, Ragged
+from dask_strata.columns.ragged import Ints
 from dask_strata.columns.types import Types
 from dask_strata.errors import InvalidTypeError
 from dask_strata.partition import name_index
-from dask_strata.sketches.table import ENTRY_DTYPES, TableSummary
+from dask_strata.sketches.summary import ENTRY_DTYPES, Summary
+from dask_strata.sketches.table import TableSummary
 
 
 def align(summaries: Sequence[TableSummary]) -> list[TableSummary]:
@@ -41,7 +42,7 @@ def _spread(summary: TableSummary, names: pd.Index) -> TableSummary:
     count, missing = np.zeros(len(names), np.int64), np.full(len(names), summary.n_rows, np.int64)
     types_[positions], count[positions] = summary.types, summary.count
     missing[positions] = summary.missing
-    entries = Ragged.gather(len(names), [(positions, summary.entries)], ENTRY_DTYPES)
+    entries = Summary.gather(len(names), [(positions, summary.entries)], ENTRY_DTYPES)
     return replace(
         summary, names=names, types=types_, entries=entries, count=count, missing=missing
     )
@@ -91,5 +92,5 @@ def retyped(summary: TableSummary, wide: Types) -> TableSummary:
             continue
         keys[places] = types.rekey(keys[places], source, target)
     return replace(
-        summary, types=wide, entries=Ragged(entries.offsets, (keys, *entries.arrays[1:]))
+        summary, types=wide, entries=Summary(entries.offsets, (keys, *entries.arrays[1:]))
     )

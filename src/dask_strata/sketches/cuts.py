@@ -13,7 +13,7 @@ from dask_strata.columns.ragged import Ints, Ragged
 from dask_strata.columns.types import Types
 from dask_strata.errors import InvalidTypeError
 from dask_strata.partition import Partition
-from dask_strata.sketches.kernels import kernels_for
+from dask_strata.sketches.backends import kernels_for
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from dask_strata.sketches.alignment import align
+from dask_strata.sketches.backends import kernels_holding
 from dask_strata.sketches.table import TableSummary
 
 
@@ -15,9 +16,7 @@ def ks_distance(a: TableSummary, b: TableSummary) -> pd.DataFrame:
     """
     a, b = align([a, b])
     shared = np.flatnonzero(a.has_values & b.has_values)
-    distance = np.empty(len(shared))
-    for i, column in enumerate(shared.tolist()):
-        steps = np.concatenate([a.entries[column][0], b.entries[column][0]])
-        distance[i] = np.abs(np.subtract(a.shares(column, steps), b.shares(column, steps))).max()
-    error = (a.rank_error + b.rank_error)[shared]
-    return pd.DataFrame({"distance": distance, "error": error}, a.names.take(shared))
+    a, b = a.take(shared), b.take(shared)
+    steps = kernels_holding(a.entries).merge(a.entries, b.entries)
+    distance = np.maximum.reduceat(np.abs(a.shares(steps) - b.shares(steps)), steps.offsets[:-1])
+    return pd.DataFrame({"distance": distance, "error": a.rank_error + b.rank_error}, a.names)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 from dask_strata.columns.blocks import Block
 from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged
-from dask_strata.device import Device
+from dask_strata.columns.types import Keys
+from dask_strata.sketches.summary import Summary
 
 
 class Precision(NamedTuple):
@@ -23,8 +24,7 @@ class Precision(NamedTuple):
 class Counted:
     """A block's summary. Rows of weight 0 are counted, but make no entries."""
 
-    #: Keys, the most weight that lies below each, and the least that lies up to and on each.
-    entries: Ragged
+    entries: Summary
     count: Ints
     missing: Ints
 
@@ -40,13 +40,31 @@ class Slots:
 
 
 class Kernels(Protocol):
-    """Weights are None, or float64 for each row as `put` returned them."""
+    """Each call serves all segments, and a block's segments are its columns.
+
+    `weights` are None, or float64 for each row as `put` returned them. `values` are each segment's
+    keys in any order, and then their positive weights if they have any. A call may reorder them.
+    """
 
     def put(self, array: Any) -> Any:
         """A host or GPU array, on this device."""
 
     def summarise(self, block: Block, weights: Any, nonzero: bool, precision: Precision) -> Counted:
         """Summarise the stored values."""
+
+    def count(self, values: Ragged, precision: Precision) -> Summary: ...
+
+    def merge(self, a: Summary, b: Summary) -> Summary:
+        """The entries of both summaries' data, with nothing dropped."""
+
+    def prune(self, spent: Summary, precision: Precision) -> Summary:
+        """As few of the entries as `precision` needs. `spent` may be overwritten."""
+
+    def query(self, summary: Summary, ranks: Floats) -> tuple[Keys, Floats]:
+        """For segments by ranks, the best key and the most weight by which it misses, or zeros."""
+
+    def select(self, values: Ragged, ranks: Ragged) -> Keys:
+        """The first key, in order, to reach each of its segment's ranks, or zero."""
 
     def unstored(self, block: Block, weights: Any) -> tuple[Ints, Floats]:
         """For each sparse column, the number and weight of its unstored rows that have weight."""
@@ -59,13 +77,3 @@ class Kernels(Protocol):
 
     def tally(self, block: Block, weights: Any, cuts: Ragged, collect: Flags) -> Slots:
         """Put the stored values that have weight into slots. `collect` has one flag a slot."""
-
-
-def kernels_for(device: Device) -> Kernels:
-    if device == "cuda":
-        from dask_strata.sketches.cuda.backend import CudaKernels
-
-        return CudaKernels()
-    from dask_strata.sketches.cpu.backend import CpuKernels
-
-    return CpuKernels()

@@ -8,15 +8,16 @@ import pandas as pd
 
 from dask_strata.columns import types
 from dask_strata.columns.blocks import Block, block_at, blocks_of
-from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged, offsets_of
+from dask_strata.columns.ragged import Flags, Floats, Ints, offsets_of
 from dask_strata.columns.types import Types
 from dask_strata.device import array_module
 from dask_strata.errors import InvalidTypeError, InvalidValueError
 from dask_strata.partition import Partition
-from dask_strata.sketches.cpu.backend import merge
-from dask_strata.sketches.kernels import Kernels, kernels_for
+from dask_strata.sketches.backends import kernels_for
+from dask_strata.sketches.kernels import Kernels
 from dask_strata.sketches.merging import check_totals, precision
-from dask_strata.sketches.table import ENTRY_DTYPES, ULP, TableSummary
+from dask_strata.sketches.summary import ENTRY_DTYPES, ULP, Summary
+from dask_strata.sketches.table import TableSummary
 
 
 def read_weights(partition: Partition, position: int, name: Hashable) -> Any:
@@ -65,12 +66,12 @@ def summarise(
         count[at], missing[at] = counted.count, counted.missing
         if block.rows is not None and not nonzero:
             count[at] = block.n_rows - counted.missing
-            entries = merge(entries, _zeros(block, *unstored(kernels, block, weights)))
+            entries = kernels.merge(entries, _zeros(block, *unstored(kernels, block, weights)))
         # Readers give a column without values whatever type they like.
         found[at[(missing[at] < block.n_rows) | (block.type == types.OTHER)]] = block.type
         parts.append((at, entries))
     summary = TableSummary(
-        names, found, Ragged.gather(len(names), parts, ENTRY_DTYPES), count, missing,
+        names, found, Summary.gather(len(names), parts, ENTRY_DTYPES), count, missing,
         partition.n_rows, eps, nonzero, leaves=1, weighted=weights is not None,
         rounding=0.0 if weights is None else _rounding(partition.n_rows, eps),
     )  # fmt: skip
@@ -86,11 +87,11 @@ def unstored(kernels: Kernels, block: Block, weights: Any) -> tuple[Ints, Floats
     return rows, rows.astype(np.float64)
 
 
-def _zeros(block: Block, rows: Ints, weight: Floats) -> Ragged:
+def _zeros(block: Block, rows: Ints, weight: Floats) -> Summary:
     """One entry for the unstored zeros of each column that has any."""
     on = weight[rows > 0]
     keys = np.full(len(on), types.zero_key(block.type), np.int64)
-    return Ragged(offsets_of(rows > 0), (keys, np.zeros(len(on)), on))
+    return Summary(offsets_of(rows > 0), (keys, np.zeros(len(on)), on))
 
 
 def _rounding(n_rows: int, eps: float) -> float:

@@ -14,9 +14,10 @@ import pandas as pd
 
 from dask_strata.errors import InvalidValueError
 from dask_strata.sketches.alignment import align
-from dask_strata.sketches.cpu.backend import merge, prune
+from dask_strata.sketches.backends import kernels_holding
 from dask_strata.sketches.kernels import Precision
-from dask_strata.sketches.table import ULP, TableSummary
+from dask_strata.sketches.summary import ULP, Summary
+from dask_strata.sketches.table import TableSummary
 
 MIN_EPS, MAX_EPS = 1e-6, 1.0
 #: The schedule stops rising here, at 0.91 `eps`. The rest is kept for rounding.
@@ -38,14 +39,11 @@ def combine(summaries: Sequence[TableSummary]) -> TableSummary:
     aligned = align(summaries)
     with np.errstate(over="ignore"):
         check_totals(aligned[0].names, sum(each.total for each in aligned))
-    runs = [each.entries for each in aligned]
-    while len(runs) > 1:
-        runs = [reduce(merge, runs[i : i + 2]) for i in range(0, len(runs), 2)]
     eps, leaves = max(each.eps for each in aligned), sum(each.leaves for each in aligned)
     weighted = any(each.weighted for each in aligned)
     return replace(
         aligned[0],
-        entries=prune(runs[0], precision(eps, leaves)),
+        entries=merged([each.entries for each in aligned], precision(eps, leaves)),
         count=np.sum([each.count for each in aligned], axis=0),
         missing=np.sum([each.missing for each in aligned], axis=0),
         n_rows=sum(each.n_rows for each in aligned),
@@ -55,6 +53,15 @@ def combine(summaries: Sequence[TableSummary]) -> TableSummary:
         weighted=weighted,
         rounding=max(each.rounding for each in aligned) + weighted * 2 * len(aligned) * ULP,
     )
+
+
+def merged(summaries: Sequence[Summary], rule: Precision) -> Summary:
+    """Two or more summaries of the same segments as one, pruned."""
+    kernels = kernels_holding(summaries[0])
+    while len(summaries) > 1:
+        pairs = (summaries[i : i + 2] for i in range(0, len(summaries), 2))
+        summaries = [reduce(kernels.merge, pair) for pair in pairs]
+    return kernels.prune(summaries[0], rule)
 
 
 def check_totals(names: pd.Index, totals: object) -> None:

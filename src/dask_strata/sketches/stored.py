@@ -10,6 +10,7 @@ from dask_strata import storage
 from dask_strata.columns.ragged import Ragged
 from dask_strata.columns.types import Types
 from dask_strata.partition import name_index
+from dask_strata.sketches.summary import Summary
 from dask_strata.sketches.table import TableSummary
 
 _KIND, _VERSION = "sketch", 1
@@ -42,6 +43,7 @@ def save_summary(summary: TableSummary, path: storage.PathLike) -> None:
 
 def load_summary(path: storage.PathLike) -> TableSummary:
     stored = storage.load(path, _KIND, _VERSION)
-    columns = unpack(stored.meta, stored, _ENTRY_PARTS)
+    names, types, runs = unpack(stored.meta, stored, _ENTRY_PARTS)
+    columns = names, types, Summary(runs.offsets, runs.arrays)
     settings = {name: stored.meta[name] for name in _SETTINGS}
     return TableSummary(*columns, stored["count"], stored["missing"], **settings)

@@ -1,5 +1,6 @@
 """The kernel interface on the CPU. One thread sums a block's weights, always in the rows' order."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,11 @@ from dask_strata.columns.blocks import Block
 from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged, offsets_of
 from dask_strata.columns.types import Keys
 from dask_strata.device import to_host
-from dask_strata.sketches.cpu import counting, entries, keys, searching, selecting
+from dask_strata.sketches.cpu import counting, entries, keys, searching, sorting
 from dask_strata.sketches.cpu.jit import frozen
 from dask_strata.sketches.cpu.scratch import scratch
 from dask_strata.sketches.kernels import Counted, Precision, Slots
+from dask_strata.sketches.summary import ENTRY_DTYPES, Summary
 
 _NO_FLAGS, _NO_WEIGHTS = np.empty(0, bool), np.empty(0)
 
@@ -23,17 +25,35 @@ class CpuKernels:
 
     def summarise(self, block: Block, weights: Any, nonzero: bool, precision: Precision) -> Counted:
         present, count, missing = _present(block, weights, nonzero)
-        size = present.size
-        room = (
-            scratch("entries", size, np.int64),
-            *(scratch(n, size, float) for n in ("below", "upto")),
+        return Counted(self.count(present, precision), count, missing)
+
+    def count(self, values: Ragged, precision: Precision) -> Summary:
+        room = map(scratch, ("entries", "below", "upto"), [values.size] * 3, ENTRY_DTYPES)
+        found = Summary(np.zeros(len(values) + 1, np.int64), tuple(room))
+        counting.count_segments(
+            *_weighed(values), precision.gap, precision.exact, found.offsets, *found.arrays
         )
-        found = Ragged(np.zeros_like(present.offsets), room)
-        counting.count_columns(
-            *present.arrays, present.offsets, precision.gap, precision.exact,
-            scratch("buckets", size, np.uint32), found.offsets, *found.arrays,
-        )  # fmt: skip
-        return Counted(prune(found, precision), count, missing)
+        return self.prune(found, precision)
+
+    def merge(self, a: Summary, b: Summary) -> Summary:
+        room = tuple(np.empty(a.size + b.size, dtype) for dtype in ENTRY_DTYPES)
+        offsets = np.zeros(len(a) + 1, np.int64)
+        entries.merge(*map(frozen, (a.offsets, *a.arrays, b.offsets, *b.arrays)), offsets, *room)
+        return Summary(offsets, tuple(array[: offsets[-1]] for array in room))
+
+    def prune(self, spent: Summary, precision: Precision) -> Summary:
+        entries.prune(*spent.arrays, spent.offsets, *precision)
+        return Summary(spent.offsets, tuple(array[: spent.size].copy() for array in spent.arrays))
+
+    def query(self, summary: Summary, ranks: Floats) -> tuple[Keys, Floats]:
+        found, missed = np.zeros(ranks.shape, np.int64), np.zeros(ranks.shape)
+        entries.query(*map(frozen, (summary.offsets, *summary.arrays, ranks)), found, missed)
+        return found, missed
+
+    def select(self, values: Ragged, ranks: Ragged) -> Keys:
+        found = np.zeros(ranks.size, np.int64)
+        sorting.select(*_weighed(values), ranks.arrays[0], ranks.offsets, found)
+        return found
 
     def unstored(self, block: Block, weights: Any) -> tuple[Ints, Floats]:
         count, weight = np.empty(len(block.positions), np.int64), np.empty(len(block.positions))
@@ -67,34 +87,22 @@ class CpuKernels:
         return Slots(Ragged(slot_offsets, (rows, weight, low, high)), Ragged(offsets, collected))
 
 
-def compile_kernels() -> None:
-    """Compile what a sketch and a search need, or load it from the disk cache."""
+def compile_kernels(*, everything: bool = False) -> None:
+    """Compile what a sketch and a search need, or all kernels, or load them from the disk cache."""
     values, kernels, rule = np.array([0.0, np.nan]), CpuKernels(), Precision(0.1, 1, 1)
-    block = Block(np.zeros(1, np.int64), "float64", values, np.array([0, 2]), 2)
-    found = kernels.summarise(block, None, False, rule).entries
-    kernels.search(block, merge(found, found))
+    for dtype in "float32", "float64":
+        block = Block(np.zeros(1, np.int64), dtype, values.astype(dtype), np.array([0, 2]), 2)
+        found = kernels.summarise(block, None, False, rule).entries
+    kernels.search(block, kernels.merge(found, found))
+    if everything:
+        kernels.query(found, np.ones((1, 1)))
+        kernels.select(found, Ragged(found.offsets, (np.ones(1),)))
+        kernels.tally(block, None, found, np.ones(2, bool))
+        kernels.unstored(replace(block, rows=np.arange(2)), np.ones(2))
 
 
-def merge(a: Ragged, b: Ragged) -> Ragged:
-    """The entries of both summaries' data, with nothing dropped."""
-    room = tuple(np.empty(a.size + b.size, array.dtype) for array in a.arrays)
-    both = Ragged(np.zeros_like(a.offsets), room)
-    inputs = map(frozen, (a.offsets, *a.arrays, b.offsets, *b.arrays))
-    entries.merge(*inputs, both.offsets, *both.arrays)
-    return Ragged(both.offsets, tuple(array[: both.size] for array in both.arrays))
-
-
-def prune(spent: Ragged, precision: Precision) -> Ragged:
-    """As few of the entries as `precision` needs. `spent` is overwritten."""
-    entries.prune(*spent.arrays, spent.offsets, *precision)
-    return Ragged(spent.offsets, tuple(array[: spent.size].copy() for array in spent.arrays))
-
-
-def select(own_keys: Keys, weights: Floats | None, ranks: Floats) -> Keys:
-    """The first key, in order, to reach each of the ascending `ranks`. The inputs are shuffled."""
-    found = np.empty(len(ranks), np.int64)
-    selecting.select(own_keys, _NO_WEIGHTS if weights is None else weights, ranks, found)
-    return found
+def _weighed(values: Ragged) -> tuple[Keys, Floats, Ints]:
+    return (*(*values.arrays, _NO_WEIGHTS)[:2], values.offsets)  # type: ignore[return-value]
 
 
 def _keys(block: Block) -> tuple[Keys, Flags | None]:

@@ -1,4 +1,4 @@
-"""The counting leaf: entries with exact ranks, without a sort.
+"""Counting values into entries with exact ranks. Only short segments are sorted.
 
 One pass finds each bucket's weight and its lowest and highest key, which are observed values whose
 ranks follow from the sums. A bucket that hides too much between them is split, and counted again.
@@ -13,12 +13,14 @@ from dask_strata.columns.types import HIGHEST, LOWEST, Keys
 from dask_strata.sketches.cpu.entries import light_weight
 from dask_strata.sketches.cpu.grid import locate
 from dask_strata.sketches.cpu.jit import kernel
+from dask_strata.sketches.cpu.sorting import sort_segments
 
 # A table has one row a bucket. WEIGHT holds the bits of a float64, and is 0 without weights.
 ROWS, WEIGHT, LOW, HIGH = range(4)
 SAMPLE = 4096
-#: Shorter columns start from equal buckets, which need no sample.
-_SAMPLED_FROM = 1024
+#: Segments shorter than the first are sorted, and so are those shorter than the second that have
+#: more than a few distinct keys.
+_HASHED_FROM, _COUNTED_FROM = 256, 8192
 #: Up to this many distinct keys are counted in a hash table.
 _FEW, _HASH_BITS = 100, 11
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -146,16 +148,11 @@ def _count_few(keys: Keys, weights: Floats, hashed: Ints) -> Ints:
 @kernel
 def _count_many(keys: Keys, weights: Floats, gap: float, exact: int, buckets: Any) -> Ints:
     about = min(2 * len(keys), int(2.25 / gap) + 16)
-    if len(keys) >= _SAMPLED_FROM:
-        sample = np.empty(min(SAMPLE, len(keys)), np.int64)
-        for i in range(len(sample)):
-            share = float((np.uint64(i) * np.uint64(_GOLDEN)) >> np.uint64(12)) * 2.0**-52
-            sample[i] = keys[int(share * len(keys))]
-        table: Ints = new_table(locate(sample, about, keys, buckets))
-    else:
-        table = new_table(1)
-        for i in range(len(keys)):
-            buckets[i] = 0
+    sample = np.empty(SAMPLE, np.int64)
+    for i in range(SAMPLE):
+        share = float((np.uint64(i) * np.uint64(_GOLDEN)) >> np.uint64(12)) * 2.0**-52
+        sample[i] = keys[int(share * len(keys))]
+    table: Ints = new_table(locate(sample, about, keys, buckets))
     add_all(table, buckets, keys, weights)
     while True:
         first, shifts = _plan(table, len(weights) > 0, gap, exact, about)
@@ -165,21 +162,38 @@ def _count_many(keys: Keys, weights: Floats, gap: float, exact: int, buckets: An
 
 
 @kernel
-def count_columns(
+def _write_sorted(
+    keys: Keys, weights: Floats, passed: float, end: int, out: tuple[Keys, Floats, Floats]
+) -> tuple[float, int]:
+    """Append an entry for each distinct key. Returns the weight passed, and the new end."""
+    for i in range(len(keys)):
+        if i == 0 or keys[i] != keys[i - 1]:
+            out[0][end], out[1][end], end = keys[i], passed, end + 1
+        passed += weights[i] if len(weights) else 1.0
+        out[2][end - 1] = passed
+    return passed, end
+
+
+@kernel
+def count_segments(
     keys: Keys, weights: Floats, offsets: Ints, gap: float, exact: int,
-    buckets: Any, out_offsets: Ints, out_keys: Keys, below: Floats, upto: Floats,
+    out_offsets: Ints, out_keys: Keys, below: Floats, upto: Floats,
 ) -> None:  # fmt: skip
-    """Write unpruned entries for each column. `weights` may be empty."""
-    weighted = len(weights) > 0
+    """Write unpruned entries for each segment. `weights` may be empty."""
+    weighted, out = len(weights) > 0, (out_keys, below, upto)
     # Without weights, the rows that hold a bucket's lowest and highest key are known to weigh 1.
     unit = 0.0 if weighted else 1.0
     hashed, end = np.full((1 << _HASH_BITS) + _FEW + 1, -1, np.int64), 0
-    for column in range(len(offsets) - 1):
-        start, stop = offsets[column], offsets[column + 1]
+    no_table = new_table(0)
+    for segment in range(len(offsets) - 1):
+        start, stop = offsets[segment], offsets[segment + 1]
         own, own_weights = keys[start:stop], weights[start:stop]
-        table = _count_few(own, own_weights, hashed)
-        if len(table) == 0:
-            table = _count_many(own, own_weights, gap, exact, buckets[start:stop])
+        table = _count_few(own, own_weights, hashed) if len(own) >= _HASHED_FROM else no_table
+        if len(table) == 0 and len(own) >= _COUNTED_FROM:
+            table = _count_many(own, own_weights, gap, exact, np.empty(len(own), np.uint32))
+        elif len(table) == 0:
+            sort_segments(keys, weights, offsets[segment : segment + 2])
+            _, end = _write_sorted(own, own_weights, 0.0, end, out)
         passed = 0.0
         for bucket in range(len(table)):
             after = passed + _weight(table, bucket, weighted)
@@ -190,4 +204,4 @@ def count_columns(
                 out_keys[end], below[end], upto[end] = table[bucket, HIGH], passed, after
                 end += 1
             passed = after
-        out_offsets[column + 1] = end
+        out_offsets[segment + 1] = end

@@ -1,8 +1,4 @@
-"""Kernels that merge and prune the entries of summaries.
-
-An entry is a key, a bound `below` on the weight under it, and a weight `upto` that is known to lie
-under or on it. A *gap* is the next entry's `below` less this one's `upto`.
-"""
+"""Kernels that merge, prune and query the entries of summaries."""
 
 import numpy as np
 
@@ -41,8 +37,8 @@ def prune(
 ) -> None:
     """Drop entries in place while no gap grows past its share. First and last entries stay."""
     end = start = 0
-    for column in range(len(offsets) - 1):
-        first, stop = end, offsets[column + 1]
+    for segment in range(len(offsets) - 1):
+        first, stop = end, offsets[segment + 1]
         allowed = -np.inf
         if stop - start > exact:
             on = np.empty(stop - start)
@@ -59,7 +55,7 @@ def prune(
             if end - first <= most:
                 break
             start, stop, allowed = first, end, gap * upto[end - 1]
-        start, offsets[column + 1] = offsets[column + 1], end
+        start, offsets[segment + 1] = offsets[segment + 1], end
 
 
 @kernel
@@ -68,11 +64,11 @@ def merge(
     b_offsets: Ints, b_keys: Keys, b_below: Floats, b_upto: Floats,
     offsets: Ints, keys: Keys, below: Floats, upto: Floats,
 ) -> None:  # fmt: skip
-    """Unite two summaries, column by column. Every gap is at most one of each, added."""
+    """Unite two summaries, segment by segment. Every gap is at most one of each, added."""
     end = 0
-    for column in range(len(offsets) - 1):
-        a, a_stop = a_offsets[column], a_offsets[column + 1]
-        b, b_stop = b_offsets[column], b_offsets[column + 1]
+    for segment in range(len(offsets) - 1):
+        a, a_stop = a_offsets[segment], a_offsets[segment + 1]
+        b, b_stop = b_offsets[segment], b_offsets[segment + 1]
         a_passed = b_passed = 0.0
         while a < a_stop and b < b_stop:
             take_a, take_b = a_keys[a] <= b_keys[b], b_keys[b] <= a_keys[a]
@@ -82,17 +78,27 @@ def merge(
             below[end], upto[end] = a_below[a] + b_below[b], a_passed + b_passed
             a, b, end = a + take_a, b + take_b, end + 1
         for i in range(a, a_stop):
-            keys[end], below[end], upto[end] = (
-                a_keys[i],
-                a_below[i] + b_passed,
-                a_upto[i] + b_passed,
-            )
-            end += 1
+            keys[end], below[end] = a_keys[i], a_below[i] + b_passed
+            upto[end], end = a_upto[i] + b_passed, end + 1
         for i in range(b, b_stop):
-            keys[end], below[end], upto[end] = (
-                b_keys[i],
-                b_below[i] + a_passed,
-                b_upto[i] + a_passed,
-            )
-            end += 1
-        offsets[column + 1] = end
+            keys[end], below[end] = b_keys[i], b_below[i] + a_passed
+            upto[end], end = b_upto[i] + a_passed, end + 1
+        offsets[segment + 1] = end
+
+
+@kernel
+def query(
+    offsets: Ints, keys: Keys, below: Floats, upto: Floats, ranks: Floats, found: Keys,
+    missed: Floats,
+) -> None:  # fmt: skip
+    """For each rank, take the first entry whose gap's middle reaches it."""
+    for segment in range(len(offsets) - 1):
+        for target in range(ranks.shape[1] * (offsets[segment] < offsets[segment + 1])):
+            rank, i, last = ranks[segment, target], offsets[segment], offsets[segment + 1] - 1
+            while i < last:
+                middle = (i + last) >> 1
+                short = upto[middle] + (below[middle + 1] - upto[middle]) / 2 < rank
+                i, last = (middle + 1, last) if short else (i, middle)
+            found[segment, target] = keys[i]
+            rank = min(rank, upto[offsets[segment + 1] - 1])
+            missed[segment, target] = max(below[i] - rank, rank - upto[i], 0.0)

@@ -10,11 +10,11 @@ import numpy as np
 
 from dask_strata.columns import types
 from dask_strata.columns.blocks import blocks_of
-from dask_strata.columns.ragged import Flags, Floats, offsets_of
+from dask_strata.columns.ragged import Flags, Floats, Ragged, offsets_of
 from dask_strata.columns.types import Keys
 from dask_strata.partition import Partition
 from dask_strata.sketches.cpu import grid
-from dask_strata.sketches.cpu.backend import select
+from dask_strata.sketches.cpu.backend import CpuKernels
 from dask_strata.sketches.cpu.jit import frozen, kernel
 from dask_strata.sketches.cpu.keys import float_keys
 from dask_strata.sketches.exact import methods
@@ -95,7 +95,8 @@ def _answer(parts: Sequence[Part], q: Floats, method: str, nonzero: bool) -> Ans
     for part, own in zip(parts, buckets, strict=True):
         if not (end := _collect(part.values, own, wanted, latest, runs, lengths, end)):
             return None
-    found = select(types.keys_of(runs[:end]), lengths[:end], ranks)
+    values = Ragged.single(types.keys_of(runs[:end]), lengths[:end])
+    found = CpuKernels().select(values, Ragged.single(ranks))
     return Answer(methods.answers(method, q, total, found[order], type_))
 
 

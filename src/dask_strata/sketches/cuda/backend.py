@@ -8,12 +8,15 @@ from dask_strata.columns import types
 from dask_strata.columns.blocks import Block
 from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged, offsets_of
 from dask_strata.device import to_host
+from dask_strata.sketches.cpu.backend import CpuKernels
 from dask_strata.sketches.cuda import counting, runtime
 from dask_strata.sketches.cuda.columns import Columns, safe_scale, units_of, widened
 from dask_strata.sketches.kernels import Counted, Precision, Slots
 
 
-class CudaKernels:
+class CudaKernels(CpuKernels):
+    """Entries go to the host once they are counted, where the CPU's kernels take over."""
+
     def __init__(self) -> None:
         self._xp = runtime.current().xp
 

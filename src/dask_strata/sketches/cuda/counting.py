@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_strata.columns.ragged import Ragged
 from dask_strata.device import to_host
 from dask_strata.sketches.cuda.columns import Columns, Table
 from dask_strata.sketches.kernels import Counted, Precision
+from dask_strata.sketches.summary import Summary
 
 #: As in kernels.cu.
 _CELLS = 512
@@ -94,7 +94,7 @@ def _with_values(columns: Columns, items: Items, places: Any) -> Items:
     return Items(*(array[order] for array in both))
 
 
-def _entries(columns: Columns, items: Items, totals: Any, precision: Precision) -> Ragged:
+def _entries(columns: Columns, items: Items, totals: Any, precision: Precision) -> Summary:
     xp, numbers = columns.xp, columns.xp.arange(len(totals) + 1)
     # The sums over all columns may wrap around, but their differences within one are right.
     upto = xp.cumsum(items.hidden + items.on) - (xp.cumsum(totals) - totals)[items.column]
@@ -110,4 +110,4 @@ def _entries(columns: Columns, items: Items, totals: Any, precision: Precision) 
     kept = xp.flatnonzero(keep)
     kept_offsets = to_host(xp.searchsorted(kept, offsets))
     ranks = (columns.weight_of(each[kept], np.diff(kept_offsets)) for each in (below, upto))
-    return Ragged(kept_offsets, (columns.wide_keys(items.key[first[kept]]), *ranks))
+    return Summary(kept_offsets, (columns.wide_keys(items.key[first[kept]]), *ranks))

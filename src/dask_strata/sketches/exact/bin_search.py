@@ -10,12 +10,13 @@ from dataclasses import replace
 import numpy as np
 
 from dask_strata.columns import types
-from dask_strata.columns.ragged import Flags, Floats, Ragged
+from dask_strata.columns.ragged import Flags, Floats
 from dask_strata.columns.types import Keys
 from dask_strata.sketches.exact.brackets import MOST_CUTS, check_unchanged, request_of
 from dask_strata.sketches.exact.tally import Request, Tally, with_zero
 from dask_strata.sketches.merging import precision
-from dask_strata.sketches.table import ENTRY_DTYPES, TableSummary
+from dask_strata.sketches.summary import ENTRY_DTYPES, Summary
+from dask_strata.sketches.table import TableSummary
 from dask_strata.sketches.transforms.bins import cut_ranks
 from dask_strata.sketches.transforms.spacing import Column, heavy_entries, light_ranks, tie
 
@@ -75,7 +76,7 @@ class Search:
 
     def summary(self) -> TableSummary:
         runs = [self._known.get(i, own)[:3] for i, own in enumerate(self._summary.entries)]
-        return replace(self._summary, entries=Ragged.of_runs(runs, ENTRY_DTYPES))
+        return replace(self._summary, entries=Summary.of_runs(runs, ENTRY_DTYPES))
 
 
 def further_ranks(column: Column, n_bins: int) -> Floats:

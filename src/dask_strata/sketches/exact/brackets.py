@@ -13,7 +13,7 @@ import numpy as np
 from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged
 from dask_strata.columns.types import Keys
 from dask_strata.errors import InvalidValueError
-from dask_strata.sketches.cpu.backend import select
+from dask_strata.sketches.backends import kernels_holding
 from dask_strata.sketches.cuts import Cuts
 from dask_strata.sketches.exact.tally import Request, Tally, with_zero
 from dask_strata.sketches.table import TableSummary
@@ -84,8 +84,8 @@ class Brackets:
         held = collect[slot] & (low < high)
         if held.any():
             ranks = self.ranks[held] - np.cumsum(weight * ~collect)[slot[held]]
-            weights = collected[1] if len(collected) > 1 else None
-            found = select(collected[0], weights, np.maximum.accumulate(ranks))
+            values, wanted = Ragged.single(*collected), Ragged.single(ranks)
+            found = kernels_holding(values).select(values, wanted)
             low[held] = high[held] = np.clip(found, low[held], high[held])
         upto = np.cumsum(rows, dtype=np.float64)[slot]
         return replace(self, low=low, high=high, rows_from=upto - rows[slot], rows_to=upto)

@@ -5,7 +5,7 @@ import numpy as np
 from dask_strata.columns import types
 from dask_strata.columns.ragged import Floats
 from dask_strata.columns.types import Keys
-from dask_strata.sketches.table import ranks_of
+from dask_strata.sketches.summary import ranks_of
 
 METHODS = ("inverted_cdf", "linear", "lower", "higher", "nearest", "midpoint")
 _ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}

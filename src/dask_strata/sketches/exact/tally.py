@@ -11,8 +11,8 @@ from dask_strata.columns import types
 from dask_strata.columns.ragged import Ints, Ragged
 from dask_strata.columns.types import Keys
 from dask_strata.partition import Partition
+from dask_strata.sketches.backends import kernels_for
 from dask_strata.sketches.cuts import Cuts
-from dask_strata.sketches.kernels import kernels_for
 from dask_strata.sketches.leaf import unstored
 
 _BLANK = (np.int64(0), np.float64(0), np.int64(types.HIGHEST), np.int64(types.LOWEST))

@@ -18,7 +18,8 @@ from dask_strata.device import array_module
 from dask_strata.partition import Partition
 from dask_strata.sketches import stored
 from dask_strata.sketches.cuts import Cuts
-from dask_strata.sketches.table import TableSummary, borders
+from dask_strata.sketches.summary import borders
+from dask_strata.sketches.table import TableSummary
 from dask_strata.sketches.transforms.spacing import Column, columns_of, heavy_entries
 
 MOST_BINS = 2**16 - 1

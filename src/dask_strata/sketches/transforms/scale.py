@@ -17,9 +17,10 @@ from dask_strata.columns.types import Keys
 from dask_strata.device import array_module
 from dask_strata.partition import Partition
 from dask_strata.sketches import stored
+from dask_strata.sketches.backends import kernels_for
 from dask_strata.sketches.cuts import Cuts
-from dask_strata.sketches.kernels import kernels_for
-from dask_strata.sketches.table import ENTRY_DTYPES, TableSummary
+from dask_strata.sketches.summary import ENTRY_DTYPES
+from dask_strata.sketches.table import TableSummary
 from dask_strata.sketches.transforms.spacing import Column, columns_of, spaced_entries
 
 _PARTS = ("knots", "starts", "ends")

@@ -7,7 +7,8 @@ import numpy as np
 
 from dask_strata.columns.ragged import Flags, Floats, Ints
 from dask_strata.columns.types import Keys
-from dask_strata.sketches.table import TableSummary, borders
+from dask_strata.sketches.summary import borders
+from dask_strata.sketches.table import TableSummary
 
 
 def tie(total: float, *, weighted: bool) -> float:
@@ -39,7 +40,8 @@ class Column(NamedTuple):
 
 
 def columns_of(summary: TableSummary) -> Iterator[Column]:
-    return (Column(keys, below, upto, summary.weighted) for keys, below, upto in summary.entries)
+    entries = summary.entries.rescaled()
+    return (Column(keys, below, upto, summary.weighted) for keys, below, upto in entries)
 
 
 def heavy_entries(column: Column, parts: int) -> Flags:
