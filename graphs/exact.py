@@ -12,6 +12,7 @@ from dask_strata.graphs.sketching import Weighted
 from dask_strata.partition import Partition
 from dask_strata.sketches.exact import bin_search, methods
 from dask_strata.sketches.exact.brackets import Brackets, advance, next_pass
+from dask_strata.sketches.exact.changes import Known
 from dask_strata.sketches.exact.tally import Request, Tally, combine_tallies, tally
 from dask_strata.sketches.leaf import read_weights
 from dask_strata.sketches.table import TableSummary
@@ -32,7 +33,7 @@ def keys_at(data: Weighted, summary: TableSummary, ranks: Mapping[int, Floats]) 
     brackets = {column: Brackets.around(summary, column, own) for column, own in ranks.items()}
     while (planned := next_pass(summary, brackets)) is not None:
         columns, request = planned
-        known = [brackets[column] for column in columns], summary.total[columns], summary.weighted
+        known = [brackets[column] for column in columns], Known.of(summary, columns, request)
         root = then(_tally_graph(data, request), "exact_select", advance, request, *known)
         brackets.update(zip(columns.tolist(), run.compute(root)[0], strict=True))
     return {column: each.low for column, each in brackets.items()}

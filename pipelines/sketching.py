@@ -1,5 +1,6 @@
 """`sketch` and `Sketch`: quantiles with a proven error, from one pass over the data."""
 
+import threading
 from collections.abc import Hashable, Iterable
 from typing import Any, Self
 
@@ -22,6 +23,9 @@ from dask_strata.sketches import merging, stored
 from dask_strata.sketches.alignment import align
 from dask_strata.sketches.drift import ks_distance
 from dask_strata.sketches.table import TableSummary
+
+#: Held only to replace a sketch's levels. A thread that finds them replaced merges again.
+_REPLACING = threading.Lock()
 
 
 def sketch(
@@ -77,10 +81,12 @@ class Sketch(HtmlView):
     Make one with `sketch`, or start with an empty one and `update` it.
     """
 
+    #: Some levels, and their union. `update` replaces the list of levels, and never changes it.
+    _collapsed: tuple[object, TableSummary | None] = None, None
+
     def __init__(self, *, eps: float = 1e-3, nonzero: bool = False) -> None:
         eps = checks.number("eps", eps, merging.MIN_EPS, merging.MAX_EPS)
         self._levels = [TableSummary.empty(eps, nonzero=bool(nonzero))]
-        self._collapsed: TableSummary | None = None
 
     @classmethod
     def _of(cls, summary: TableSummary) -> Self:
@@ -91,29 +97,37 @@ class Sketch(HtmlView):
     @property
     def _summary(self) -> TableSummary:
         # The levels stay as they are, so that asking does not change later answers.
-        if self._collapsed is None:
-            self._collapsed = merging.combine(self._levels)
-        return self._collapsed
+        levels, (source, collapsed) = self._levels, self._collapsed
+        if collapsed is None or source is not levels:
+            self._collapsed = levels, (collapsed := merging.combine(levels))
+        return collapsed
 
     def update(self, data: Any, *, weights: Any = None) -> Self:
-        """Add rows, in place. Columns unite by name. After an error, nothing has changed."""
+        """Add rows, in place. Columns unite by name. After an error, nothing has changed.
+
+        Several threads may update one sketch at once.
+        """
         data = open_dataset(data)
         added = summary_of(ordered_columns(data, None, weights), self.eps, nonzero=self.nonzero)
         added = keep_ordered(added, named=False)
         left_out = feature_names(feed_for(data), {"weights": weights}).difference(
             added.names, False
         )
-        for level in self._levels:
-            for name in left_out.intersection(level.names[level.has_values]):
-                raise InvalidTypeError(
-                    f"Column {name!r} has quantiles in the sketch, but is {data.dtypes[name]} in "
-                    "the new rows. Convert it, or drop it to count those rows as missing."
-                )
-        levels = merging.carried(self._levels, added)
-        # A clash of types must show now, not when the levels come to be merged.
-        align(levels)
-        self._levels, self._collapsed = levels, None
-        return self
+        while True:
+            before = self._levels
+            for level in before:
+                for name in left_out.intersection(level.names[level.has_values]):
+                    raise InvalidTypeError(
+                        f"Column {name!r} has quantiles in the sketch, but is {data.dtypes[name]} "
+                        "in the new rows. Convert it, or drop it to count those rows as missing."
+                    )
+            levels = merging.carried(before, added)
+            # A clash of types must show now, not when the levels come to be merged.
+            align(levels)
+            with _REPLACING:
+                if self._levels is before:
+                    self._levels, self._collapsed = levels, (None, None)
+                    return self
 
     def merge(self, other: "Sketch") -> "Sketch":
         """A new sketch of the rows of both, with the larger `eps`. Columns unite by name."""

@@ -1,4 +1,5 @@
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dask.array as da
@@ -7,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from oracles import inverted_cdf, partitioned
+from oracles import inverted_cdf, partitioned, rank_error
 
 import dask_strata as ds
 
@@ -162,3 +163,15 @@ def test_things_stored_in_format_1_still_open():
     np.testing.assert_array_equal(codes["x"], frame.index // 100)
     levels = ds.QuantileTransformer.load(folder / "transformer-1").transform(frame)
     np.testing.assert_allclose(levels["x"], frame.index / 299, atol=1e-6)
+
+
+def test_threads_that_update_one_sketch_lose_no_rows():
+    values, sketch = np.random.default_rng(0).normal(size=200_000), ds.Sketch()
+
+    def update(batch):
+        assert sketch.update(pd.DataFrame({"x": batch})).count["x"] >= len(batch)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(update, np.split(values, 100)))
+    assert sketch.count["x"] == 200_000
+    assert rank_error(values, 0.3, [sketch.quantile(0.3)["x"]]) <= sketch.rank_error["x"]

@@ -79,3 +79,14 @@ def test_a_stored_value_whose_score_is_zero_comes_back(distribution):
     given = scipy.sparse.csr_array(np.arange(1.0, 6.0)[:, None])
     fitted = ds.QuantileTransformer(output_distribution=distribution).fit(given)
     np.testing.assert_allclose(fitted.inverse_transform(fitted.transform(given)).data, given.data)
+
+
+@pytest.mark.parametrize("weight", [5e-324, 1e-310, 1e-300, 0.5])
+def test_the_size_of_equal_weights_does_not_matter(weight):
+    values, weights = np.arange(11.0)[:, None], np.full(11, weight)
+    levels = ds.QuantileTransformer().fit_transform(values, sample_weight=weights)
+    np.testing.assert_allclose(levels[:, 0], np.arange(11) / 10)
+    codes = ds.QuantileBinner(3).fit_transform(values[:9], sample_weight=weights[:9])
+    np.testing.assert_array_equal(codes[:, 0], np.arange(9) // 3)
+    median = ds.sketch(values, weights=weights).compute().quantile(0.5)
+    assert median[0] == ds.exact_quantile(values, weights=weights)[0] == 5

@@ -1,3 +1,6 @@
+import itertools
+
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
@@ -80,3 +83,25 @@ def test_data_that_changes_between_passes_is_an_error():
     shifting = partitioned(frame).map_partitions(lambda part: part[next(reads) :], meta=frame[:0])
     with pytest.raises(ds.StrataError, match="changed between two passes"):
         ds.exact_quantile(shifting, Q)
+
+
+@pytest.mark.parametrize("weights", [None, "w"])
+@pytest.mark.parametrize("change", [lambda x: x + 100, lambda x: x.clip(-1, 1), lambda x: -x.abs()])
+@pytest.mark.parametrize("job", ["quantiles", "bins"])
+def test_values_that_change_between_passes_are_an_error(job, change, weights):
+    rng = np.random.default_rng(4)
+    frame = pd.DataFrame({"x": rng.normal(size=20_000), "w": rng.random(20_000)})
+    # The ends lie in the partition that stays.
+    steady, reads = frame.assign(x=frame.x * 3), itertools.count()
+
+    def read(number):
+        return steady if number else frame.assign(x=change(frame.x)) if next(reads) else frame
+
+    data = dd.from_map(read, range(2), meta=frame[:0])
+    binner = ds.QuantileBinner(exact=True, columns="x")
+    jobs = {
+        "quantiles": lambda: ds.exact_quantile(data, [0.3, 0.5], columns="x", weights=weights),
+        "bins": lambda: binner.fit(data, sample_weight=weights),
+    }
+    with pytest.raises(ds.StrataError, match="'x' changed between two passes"):
+        jobs[job]()

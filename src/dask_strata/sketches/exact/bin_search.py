@@ -12,7 +12,8 @@ import numpy as np
 from dask_strata.columns import types
 from dask_strata.columns.ragged import Flags, Floats
 from dask_strata.columns.types import Keys
-from dask_strata.sketches.exact.brackets import MOST_CUTS, check_unchanged, request_of
+from dask_strata.sketches.exact.brackets import MOST_CUTS, request_of
+from dask_strata.sketches.exact.changes import Known
 from dask_strata.sketches.exact.tally import Request, Tally, with_zero
 from dask_strata.sketches.merging import precision
 from dask_strata.sketches.summary import ENTRY_DTYPES, Summary
@@ -66,7 +67,7 @@ class Search:
 
     def learn(self, request: Request, tally: Tally) -> None:
         columns = self._summary.names.get_indexer(request.cuts.names)
-        check_unchanged(tally, request, self._summary.total[columns])
+        Known.of(self._summary, columns, request).check(tally)
         for i, column in enumerate(columns.tolist()):
             keys = self._keys[column]
             passed = np.append(0.0, np.cumsum(tally.totals[i][1]))

@@ -12,9 +12,9 @@ import numpy as np
 
 from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged
 from dask_strata.columns.types import Keys
-from dask_strata.errors import InvalidValueError
 from dask_strata.sketches.backends import kernels_holding
 from dask_strata.sketches.cuts import Cuts
+from dask_strata.sketches.exact.changes import Known
 from dask_strata.sketches.exact.tally import Request, Tally, with_zero
 from dask_strata.sketches.table import TableSummary
 
@@ -136,22 +136,13 @@ def request_of(summary: TableSummary, asked: Mapping[int, tuple[Keys, Flags, int
 
 
 def advance(
-    tally: Tally, request: Request, brackets: list[Brackets], totals: Floats, weighted: bool
+    tally: Tally, request: Request, brackets: list[Brackets], known: Known
 ) -> list[Brackets]:
-    """The brackets of the request's columns after its pass. `totals` are their known weights."""
-    check_unchanged(tally, request, totals)
-    dtypes = (np.int64, np.float64)[: 1 + weighted]
+    """The brackets of the request's columns after its pass."""
+    known.check(tally)
+    dtypes = (np.int64, np.float64)[: 1 + known.weighted]
     collected = Ragged.joined(len(brackets), tally.collected, dtypes)
     return [
         each.advanced(tally.totals[i], request.collect[i][0], own)
         for i, (each, own) in enumerate(zip(brackets, collected, strict=True))
     ]
-
-
-def check_unchanged(tally: Tally, request: Request, totals: Floats) -> None:
-    found = np.add.reduceat(tally.totals.arrays[1], tally.totals.offsets[:-1])
-    for name in request.cuts.names[~np.isclose(found, totals, rtol=1e-6, atol=0)]:
-        raise InvalidValueError(
-            f"Column {name!r} changed between two passes. Exact quantiles read the data several "
-            "times, so it must stay the same. Persist a Dask collection that is random."
-        )

@@ -101,8 +101,8 @@ def _by_weight(column: Column, n_knots: int) -> tuple[Keys, Floats, Floats]:
     unit = min(1.0, float(column.on.min())) if column.weighted else 1.0
     chosen = spaced_entries(column, max(n_knots - 1, 1))
     starts, ends = column.below[chosen], column.upto[chosen] - unit
-    middle = (starts + ends) / 2
-    span = max(float(column.upto[-1]) - unit, np.finfo(np.float64).tiny)
+    middle = starts + (ends - starts) / 2
+    span = float(column.upto[-1]) - unit or 1.0
     levels = np.stack([np.minimum(starts, middle), np.maximum(ends, middle)], axis=1).ravel() / span
     levels = np.clip(np.maximum.accumulate(levels), 0, 1)
     return column.keys[chosen], levels[::2], levels[1::2]
