@@ -142,8 +142,20 @@ class Sketch(HtmlView):
         which `exact_quantile(method="linear")` reproduces.
         """
         summary, shares = self._summary, checked_quantiles(q)
-        keys = summary.quantile_keys(shares.ravel())
+        keys, _ = summary.quantiles(shares.ravel())
         return shaped(summary.names, summary.types, keys, summary.has_values, shares)
+
+    def rank_error_at(self, q: Any = 0.5) -> pd.DataFrame | pd.Series:
+        """The proven error of `quantile(q)`, in its shape, as a share of each column's weight.
+
+        It is at most `eps * min(1, 20 * min(q, 1 - q))`, unless rows came from a sketch that was
+        stored before tails had a bound of their own.
+        """
+        summary, shares = self._summary, checked_quantiles(q)
+        _, errors = summary.quantiles(shares.ravel())
+        if shares.ndim == 0:
+            return pd.Series(errors[:, 0], summary.names, name=float(shares))
+        return pd.DataFrame(errors.T, pd.Index(shares), summary.names)
 
     def cdf(self, x: Any) -> pd.DataFrame | pd.Series:
         """The share of weight at or below `x`, within `rank_error`, shaped like `quantile`.

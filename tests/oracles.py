@@ -34,7 +34,11 @@ def inverted_cdf(values, q, weights=None):
 
 
 def rank_error(values, q, answers, weights=None):
-    """The furthest that an answer's true ranks lie from its quantile. Answers must be observed."""
+    return float(np.max(rank_errors(values, q, answers, weights), initial=0))
+
+
+def rank_errors(values, q, answers, weights=None):
+    """How far each answer's true ranks lie from its quantile. Answers must be observed."""
     values = np.asarray(values)
     weights = np.ones(len(values)) if weights is None else np.asarray(weights, float)
     keep = ~pd.isna(values) & (weights > 0)
@@ -46,7 +50,7 @@ def rank_error(values, q, answers, weights=None):
         np.searchsorted(ordered, np.asarray(answers), side) for side in ("left", "right")
     )
     assert (upto > under).all(), "an answer was never observed"
-    return float(np.max(np.maximum(shares[under] - q, q - shares[upto]), initial=0))
+    return np.maximum(shares[under] - q, q - shares[upto])
 
 
 SHAPES = {

@@ -1,5 +1,8 @@
 """True error <= rank_error <= eps, against NumPy."""
 
+import sys
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,12 +10,22 @@ import scipy.sparse
 import scipy.stats
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracles import SHAPES, columns, cut_up, frame_of, inverted_cdf, partitioned, rank_error
+from oracles import (
+    SHAPES,
+    columns,
+    cut_up,
+    frame_of,
+    inverted_cdf,
+    partitioned,
+    rank_error,
+    rank_errors,
+)
 
 import dask_strata as ds
 from dask_strata.sketches.drift import ks_distance
 
 Q = np.linspace(0, 1, 401)
+TAILS = np.concatenate([Q, np.geomspace(1e-7, 0.1, 200), 1 - np.geomspace(1e-7, 0.1, 200)])
 
 
 def check(sketch, values, weights=None, name="x"):
@@ -21,6 +34,18 @@ def check(sketch, values, weights=None, name="x"):
     # An exact column is as exact as NumPy's own sums and products.
     assert true <= max(proven, 1e-12)
     assert proven <= sketch.eps
+    check_tails(sketch, values, weights, name)
+
+
+def check_tails(sketch, values, weights=None, name="x"):
+    proven = sketch.rank_error_at(TAILS)[name].to_numpy()
+    true = rank_errors(values, TAILS, sketch.quantile(TAILS)[name], weights)
+    assert (true <= proven + 1e-13).all()
+    # Sums of fractional weights are rounded.
+    rounding = 1e-14 if weights is None else 1e-10
+    assert (
+        proven <= sketch.eps * np.minimum(1, 20 * np.minimum(TAILS, 1 - TAILS)) + rounding
+    ).all()
 
 
 @settings(max_examples=150)
@@ -144,3 +169,28 @@ def test_the_distance_between_sketches_brackets_scipys():
     one, other = (ds.sketch(pd.DataFrame({"x": each}), eps=0.01).compute() for each in (a, b))
     found = ks_distance(one._summary, other._summary).loc["x"]
     assert abs(found["distance"] - scipy.stats.ks_2samp(a, b).statistic) <= found["error"] <= 0.02
+
+
+@pytest.mark.usefixtures("kernels")
+def test_the_far_tail_of_skewed_data():
+    values = np.random.default_rng(7).lognormal(0, 2, 4_000_000)
+    sketch = ds.sketch(partitioned(*np.split(values, 16))).compute()
+    assert rank_error(values, 0.9999, [sketch.quantile(0.9999)["x"]]) <= 2e-6
+    check_tails(sketch, values)
+
+
+def test_a_sketch_without_the_tail_bound_says_so_and_merges_stay_small():
+    old = ds.Sketch.load(Path(__file__).parents[1] / "fixtures" / "sketch-1-untailed")
+    rng = np.random.default_rng(8)
+    values = rng.lognormal(size=100_000)  # The rows of the fixture.
+    assert old.rank_error_at(0.999)["x"] > old.eps * 20 * 0.001
+    sketch, sizes = old, []
+    for _ in range(40):
+        added = rng.lognormal(size=5000)
+        sketch = sketch.merge(ds.sketch(pd.DataFrame({"x": added}), eps=old.eps).compute())
+        values = np.append(values, added)
+        sizes.append(sys.getsizeof(sketch))
+    true = rank_errors(values, TAILS, sketch.quantile(TAILS)["x"])
+    assert (true <= sketch.rank_error_at(TAILS)["x"] + 1e-13).all()
+    assert sketch.rank_error["x"] <= sketch.eps
+    assert sizes[-1] < 2 * sizes[3]

@@ -12,7 +12,8 @@ from dask_strata.sketches.summary import Summary
 class Precision(NamedTuple):
     """How much a summary may forget."""
 
-    #: The share of the weight that may lie unaccounted for between neighbouring entries.
+    #: The share of the weight that may lie unaccounted for between neighbouring entries. In the
+    #: tails, it is a share of `TAIL` times the weight beyond them.
     gap: float
     #: Up to this many distinct values, nothing is forgotten.
     exact: int

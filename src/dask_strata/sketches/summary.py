@@ -16,6 +16,10 @@ from dask_strata.columns.ragged import Floats, Ragged
 ENTRY_DTYPES = (np.int64, np.float64, np.float64)
 #: The relative error of one sum or product in float64, twice over.
 ULP = 2.0**-52
+#: Near an end, a gap is held to its share of so many times the weight between it and that end.
+TAIL = 20
+#: A gap of this share of the weight is always allowed, since sums of weights are no more exact.
+NEGLIGIBLE = 2.0**-48
 
 
 class Summary(Ragged):

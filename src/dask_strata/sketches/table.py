@@ -65,11 +65,15 @@ class TableSummary:
         error = self.entries.widest_gap / 2
         return np.where(error > 0, error + self.rounding + 4 * ULP, 0.0)
 
-    def quantile_keys(self, q: Floats) -> Keys:
-        """Segments by quantiles. A segment without values gets zeros."""
+    def quantiles(self, q: Floats) -> tuple[Keys, Floats]:
+        """Segments by quantiles: the keys, and their proven errors. Zeros, if it has no values."""
         entries = self.entries.rescaled()
-        ranks = ranks_of(q, entries.total[:, None], weighted=self.weighted)
-        return kernels_holding(entries).query(entries, ranks)[0]
+        total = entries.total[:, None]
+        ranks = ranks_of(q, total, weighted=self.weighted)
+        keys, missed = kernels_holding(entries).query(entries, ranks)
+        inexact = (missed > 0) | (self.weighted & (self.rank_error > 0)[:, None] & (q % 1 > 0))
+        error = missed / np.where(total > 0, total, 1) + self.rounding + 4 * ULP
+        return keys, np.where(inexact, np.minimum(error, self.rank_error[:, None]), 0.0)
 
     def shares(self, keys: Ragged) -> Floats:
         """For each of a segment's `keys`, the share of its weight up to and on it, or NaN."""

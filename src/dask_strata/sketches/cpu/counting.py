@@ -2,18 +2,20 @@
 
 One pass finds each bucket's weight and its lowest and highest key, which are observed values whose
 ranks follow from the sums. A bucket that hides too much between them is split, and counted again.
+In the tails, where a bucket may hide very little, the values of one that hides more are sorted.
 """
 
 from typing import Any
 
 import numpy as np
 
-from dask_strata.columns.ragged import Floats, Ints
+from dask_strata.columns.ragged import Flags, Floats, Ints
 from dask_strata.columns.types import HIGHEST, LOWEST, Keys
 from dask_strata.sketches.cpu.entries import light_weight
 from dask_strata.sketches.cpu.grid import locate
 from dask_strata.sketches.cpu.jit import kernel
 from dask_strata.sketches.cpu.sorting import sort_segments
+from dask_strata.sketches.summary import NEGLIGIBLE, TAIL
 
 # A table has one row a bucket. WEIGHT holds the bits of a float64, and is 0 without weights.
 ROWS, WEIGHT, LOW, HIGH = range(4)
@@ -175,6 +177,34 @@ def _write_sorted(
 
 
 @kernel
+def _tails(
+    table: Ints, buckets: Any, keys: Keys, weights: Floats, gap: float
+) -> tuple[Flags, Keys, Floats]:
+    """Which buckets hide too much for their distance from an end, and their values, sorted."""
+    weighted, total, passed, size = len(weights) > 0, 0.0, 0.0, 0
+    for bucket in range(len(table)):
+        total += _weight(table, bucket, weighted)
+    opened = np.zeros(len(table), np.bool_)
+    for bucket in range(len(table)):
+        weight = _weight(table, bucket, weighted)
+        allowed = TAIL * gap * min(passed, total - passed - weight) + NEGLIGIBLE * total
+        mixed = table[bucket, LOW] < table[bucket, HIGH]
+        opened[bucket] = mixed & (weight - (0 if weighted else 2) > allowed)
+        passed, size = passed + weight, size + table[bucket, ROWS] * opened[bucket]
+    rows, end = np.empty(size + 1, np.uint64), np.uint64(0)
+    for i in range(len(keys) * (size > 0)):
+        rows[end] = i
+        end += np.uint64(opened[buckets[i]])
+    some, some_weights = np.empty(size, np.int64), np.empty(size * weighted)
+    for i in range(size):
+        some[i] = keys[rows[i]]
+    for i in range(len(some_weights)):
+        some_weights[i] = weights[rows[i]]
+    sort_segments(some, some_weights, np.array([0, size]))
+    return opened, some, some_weights
+
+
+@kernel
 def count_segments(
     keys: Keys, weights: Floats, offsets: Ints, gap: float, exact: int,
     out_offsets: Ints, out_keys: Keys, below: Floats, upto: Floats,
@@ -183,19 +213,26 @@ def count_segments(
     weighted, out = len(weights) > 0, (out_keys, below, upto)
     # Without weights, the rows that hold a bucket's lowest and highest key are known to weigh 1.
     unit = 0.0 if weighted else 1.0
-    hashed, end = np.full((1 << _HASH_BITS) + _FEW + 1, -1, np.int64), 0
-    no_table = new_table(0)
+    hashed, end = np.full((1 << _HASH_BITS) + _FEW + 1, -1, np.int64), np.int64(0)
+    no_table, none_opened = new_table(0), np.zeros(_FEW, np.bool_)
     for segment in range(len(offsets) - 1):
         start, stop = offsets[segment], offsets[segment + 1]
-        own, own_weights = keys[start:stop], weights[start:stop]
+        own, own_weights, opened = keys[start:stop], weights[start:stop], none_opened
         table = _count_few(own, own_weights, hashed) if len(own) >= _HASHED_FROM else no_table
+        passed, taken = 0.0, 0
         if len(table) == 0 and len(own) >= _COUNTED_FROM:
-            table = _count_many(own, own_weights, gap, exact, np.empty(len(own), np.uint32))
+            buckets = np.empty(len(own), np.uint32)
+            table = _count_many(own, own_weights, gap, exact, buckets)
+            opened, own, own_weights = _tails(table, buckets, own, own_weights, gap)
         elif len(table) == 0:
             sort_segments(keys, weights, offsets[segment : segment + 2])
-            _, end = _write_sorted(own, own_weights, 0.0, end, out)
-        passed = 0.0
+            _, end = _write_sorted(own, own_weights, passed, end, out)
         for bucket in range(len(table)):
+            if opened[bucket]:
+                some = slice(taken, taken + table[bucket, ROWS])
+                passed, end = _write_sorted(own[some], own_weights[some], passed, end, out)
+                taken = some.stop
+                continue
             after = passed + _weight(table, bucket, weighted)
             if table[bucket, LOW] < table[bucket, HIGH]:
                 out_keys[end], below[end], upto[end] = table[bucket, LOW], passed, passed + unit

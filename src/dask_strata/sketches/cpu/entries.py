@@ -5,6 +5,7 @@ import numpy as np
 from dask_strata.columns.ragged import Floats, Ints
 from dask_strata.columns.types import Keys
 from dask_strata.sketches.cpu.jit import kernel
+from dask_strata.sketches.summary import NEGLIGIBLE, TAIL
 
 #: How many values may be set aside as heavy: enough for the usual number of bins.
 HEAVY_VALUES = 256
@@ -37,24 +38,32 @@ def prune(
 ) -> None:
     """Drop entries in place while no gap grows past its share. First and last entries stay."""
     end = start = 0
+    # Towards the top, a gap also shortens the tail that it is measured against.
+    rising, falling = TAIL * gap, TAIL * gap / (1 + TAIL * gap)
     for segment in range(len(offsets) - 1):
         first, stop = end, offsets[segment + 1]
-        allowed = -np.inf
+        allowed, total, excess = -np.inf, 0.0, 0.0
         if stop - start > exact:
-            on = np.empty(stop - start)
+            on, total = np.empty(stop - start), upto[stop - 1]
             for i in range(start, stop):
                 on[i - start] = upto[i] - below[i]
-            allowed = gap * light_weight(on, upto[stop - 1])
+            allowed, excess = gap * light_weight(on, total), NEGLIGIBLE * total
+            # Sketches were once stored with wider gaps in their tails. Nothing could ever be
+            # dropped beside such a gap, unless the others may exceed the rule by as much.
+            for i in range(start, stop - 1):
+                beyond = min(upto[i], total - below[i + 1])
+                excess = max(excess, below[i + 1] - upto[i] - rising * beyond)
         for _ in range(2):
-            end, reach = first, -np.inf
+            end, reach, lessened = first, -np.inf, excess / (1 + rising)
             for i in range(start, stop):
                 keep = i == start or i == stop - 1 or below[i + 1] > reach
                 keys[end], below[end], upto[end] = keys[i], below[i], upto[i]
-                reach = upto[i] + allowed if keep else reach
+                tail = min(rising * upto[i] + excess, falling * (total - upto[i]) + lessened)
+                reach = upto[i] + min(allowed, tail) if keep else reach
                 end += keep
             if end - first <= most:
                 break
-            start, stop, allowed = first, end, gap * upto[end - 1]
+            start, stop, allowed = first, end, gap * total
         start, offsets[segment + 1] = offsets[segment + 1], end
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from dask_strata.device import to_host
 from dask_strata.sketches.cuda.columns import Columns, Table
 from dask_strata.sketches.kernels import Counted, Precision
-from dask_strata.sketches.summary import Summary
+from dask_strata.sketches.summary import NEGLIGIBLE, TAIL, Summary
 
 #: As in kernels.cu.
 _CELLS = 512
@@ -38,7 +38,10 @@ def summarise(columns: Columns, precision: Precision) -> Counted:
     on, hidden = _ends(xp, table)
     # Only the share of the total is promised. Coming within twice the light share saves a pass.
     allowed = _allowed(columns, on.ravel(), xp.asarray(2 * slot_offsets), totals, precision, 2.0)
-    split = (hidden.reshape(n_columns, width) > xp.maximum(allowed, 0)[:, None]).ravel()
+    units, whole = table.units.reshape(n_columns, width), totals[:, None]
+    upto = xp.cumsum(units, axis=1)
+    tail = TAIL * precision.gap * xp.minimum(upto - units, whole - upto) + NEGLIGIBLE * whole
+    split = (hidden.reshape(n_columns, width) > xp.clip(allowed[:, None], 0, tail)).ravel()
     places = xp.flatnonzero((on > 0) & ~split[:, None])
     items = Items(
         places // (2 * width),
@@ -106,7 +109,7 @@ def _entries(columns: Columns, items: Items, totals: Any, precision: Precision) 
     offsets = xp.searchsorted(items.column[first], numbers)
     allowed = _allowed(columns, upto - below, offsets, totals, precision, 1.0)
     keep = xp.empty(len(first), bool)
-    columns.launch("thin", below, upto, offsets, allowed, keep)
+    columns.launch("thin", below, upto, offsets, allowed, TAIL * precision.gap, NEGLIGIBLE, keep)
     kept = xp.flatnonzero(keep)
     kept_offsets = to_host(xp.searchsorted(kept, offsets))
     ranks = (columns.weight_of(each[kept], np.diff(kept_offsets)) for each in (below, upto))

@@ -330,16 +330,19 @@ allowed_gaps(const i64* on, const i64* offsets, const i64* totals, double gap, d
 // Which entries to keep so that no gap grows past what is allowed. One thread a column.
 extern "C" __global__ void __launch_bounds__(1024)
 thin(const i64* __restrict__ below, const i64* __restrict__ upto, const i64* offsets,
-     const i64* allowed, bool* __restrict__ keep) {
+     const i64* allowed, double rising, double negligible, bool* __restrict__ keep) {
     if (threadIdx.x != 0) return;
     const i64 start = offsets[blockIdx.x], stop = offsets[blockIdx.x + 1];
     const i64 most = allowed[blockIdx.x];
+    const i64 total = start < stop ? upto[stop - 1] : 0;
+    const double falling = rising / (1 + rising), least = negligible * total / (1 + rising);
     i64 reach = -1;
 #pragma unroll 8
     for (i64 i = start; i < stop - 1; i++) {
         const bool kept = below[i + 1] > reach;
         keep[i] = kept;
-        reach = kept ? upto[i] + most : reach;
+        const double tail = fmin(rising * upto[i], falling * (total - upto[i])) + least;
+        reach = kept ? upto[i] + (i64)fmin((double)most, tail) : reach;
     }
     if (start < stop) keep[stop - 1] = true;
 }
