@@ -184,13 +184,12 @@ def test_a_sketch_without_the_tail_bound_says_so_and_merges_stay_small():
     rng = np.random.default_rng(8)
     values = rng.lognormal(size=100_000)  # The rows of the fixture.
     assert old.rank_error_at(0.999)["x"] > old.eps * 20 * 0.001
-    sketch, sizes = old, []
+    sketch, new = old, ds.sketch(pd.DataFrame({"x": values}), eps=old.eps).compute()
     for _ in range(40):
-        added = rng.lognormal(size=5000)
-        sketch = sketch.merge(ds.sketch(pd.DataFrame({"x": added}), eps=old.eps).compute())
-        values = np.append(values, added)
-        sizes.append(sys.getsizeof(sketch))
+        rows = rng.lognormal(size=5000)
+        added = ds.sketch(pd.DataFrame({"x": rows}), eps=old.eps).compute()
+        sketch, new, values = sketch.merge(added), new.merge(added), np.append(values, rows)
     true = rank_errors(values, TAILS, sketch.quantile(TAILS)["x"])
     assert (true <= sketch.rank_error_at(TAILS)["x"] + 1e-13).all()
     assert sketch.rank_error["x"] <= sketch.eps
-    assert sizes[-1] < 2 * sizes[3]
+    assert sys.getsizeof(sketch) <= sys.getsizeof(new)

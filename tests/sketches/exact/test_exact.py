@@ -1,4 +1,5 @@
 import itertools
+import uuid
 
 import dask.dataframe as dd
 import numpy as np
@@ -94,13 +95,13 @@ def test_values_that_change_between_passes_are_an_error(job, change, weights):
     # The ends lie in the partition that stays.
     steady, reads = frame.assign(x=frame.x * 3), itertools.count()
 
-    def read(number):
+    def read(number, _):
         return steady if number else frame.assign(x=change(frame.x)) if next(reads) else frame
 
-    data = dd.from_map(read, range(2), meta=frame[:0])
+    data = dd.from_map(read, range(2), args=[uuid.uuid4().hex], meta=frame[:0])
     binner = ds.QuantileBinner(exact=True, columns="x")
     jobs = {
-        "quantiles": lambda: ds.exact_quantile(data, [0.3, 0.5], columns="x", weights=weights),
+        "quantiles": lambda: ds.exact_quantile(data, [0.3, 0.9], columns="x", weights=weights),
         "bins": lambda: binner.fit(data, sample_weight=weights),
     }
     with pytest.raises(ds.StrataError, match="'x' changed between two passes"):
