@@ -6,7 +6,6 @@ from pathlib import Path
 
 import dask
 import dask.array as da
-import dask
 import dask.dataframe as dd
 import pandas as pd
 import pytest
