@@ -11,7 +11,7 @@ import pandas as pd
 from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
 from dask_strata.index.row_features import RowFeatureIndex
 from dask_strata.pipelines.dataset import Dataset, feed_for, open_dataset
-from dask_strata.pipelines.jobs.spec import Job
+from dask_strata.pipelines.jobs.spec import JobSpec
 from dask_strata.pipelines.sketching import Sketch, narrowed, sketch
 from dask_strata.sources.files import File, any_within, list_files
 
