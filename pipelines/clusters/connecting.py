@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.util import find_spec
 from multiprocessing import resource_tracker
 from pathlib import Path
@@ -36,6 +36,7 @@ from dask_strata.pipelines.clusters.profiles import (
 )
 from dask_strata.pipelines.settings import read_settings
 
+logger = logging.getLogger(__name__)
 DEFAULT_FILE = "cluster.yaml"
 HOST = "127.0.0.1"
 
@@ -52,8 +53,10 @@ class OwningClient(Client):  # type: ignore[misc]
         try:
             if self.status == "running" and not self.asynchronous:
                 # A worker whose heartbeat meets the closing scheduler would log a traceback.
-                with suppress(Exception):
+                try:
                     self.sync(self.run, logging.disable, callback_timeout=2)
+                except Exception as error:
+                    logger.info("The workers were not silenced before closing: %r", error)
             super().close(*args, **kwargs)
         finally:
             if cluster is not None:

@@ -3,8 +3,9 @@
 Work checks what it can before it asks for workers, so that a mistake costs no wait.
 """
 
+import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from dask_strata.extras import require
 from dask_strata.graphs.watching import watching_graphs
 from dask_strata.pipelines.clusters import connecting
 from dask_strata.pipelines.clusters.profiles import Scheduler
+from dask_strata.pipelines.clusters.watchdog import Watchdog, worker_timeout
 
 
 class Session(ExitStack):
@@ -21,7 +23,7 @@ class Session(ExitStack):
         super().__init__()
         self.asked = file is not None or profile is not None
         self.profile = None
-        self._client: Client | None = None
+        self._joined: tuple[Client, Watchdog] | None = None
         if self.asked or Path(connecting.DEFAULT_FILE).exists():
             self.profile = connecting.find_profile(file or connecting.DEFAULT_FILE, profile)
 
@@ -37,12 +39,25 @@ class Session(ExitStack):
     def join(self) -> None:
         """Connect now if the cluster is already running, so that it reads the footers too."""
         if self._remote:
-            self._client = self.enter_context(self.working())
+            self._joined = self.enter_context(self._connected())
 
     @contextmanager
     def working(self) -> Iterator[Client | None]:
-        if self._client is not None or self.profile is None:
-            yield self._client
-        else:
-            with connecting.open_profile(*self.profile) as client, watching_graphs():
-                yield client
+        if self.profile is None:
+            yield None
+            return
+        connection = nullcontext(self._joined) if self._joined else self._connected()
+        with connection as (client, watchdog), watchdog.explaining():
+            yield client
+
+    @contextmanager
+    def _connected(self) -> Iterator[tuple[Client, Watchdog]]:
+        assert self.profile
+        timeout = worker_timeout(self.profile[0])
+        with connecting.open_profile(*self.profile) as client, watching_graphs():
+            watchdog = Watchdog(client, timeout)
+            client_log = logging.getLogger("distributed.client")
+            client_log.addFilter(watchdog)
+            self.callback(client_log.removeFilter, watchdog)
+            with watchdog.watching():
+                yield client, watchdog

@@ -1,0 +1,119 @@
+"""Ends a command whose cluster cannot do its work, where Dask alone would wait for ever."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
+from contextlib import contextmanager
+from contextvars import Context
+from time import monotonic
+from typing import Any
+
+import dask
+from dask.utils import parse_timedelta
+from distributed import Client
+
+from dask_strata.errors import InvalidValueError
+from dask_strata.pipelines.clusters.connecting import ClusterError
+from dask_strata.pipelines.clusters.profiles import Profile, Scheduler
+
+logger = logging.getLogger(__name__)
+SETTING = "strata.worker_timeout"
+POLL_SECONDS = 1.0
+#: A worker that restarts, or pauses for a moment, is not worth a warning.
+QUIET_SECONDS = 10.0
+
+
+def worker_timeout(profile: Profile) -> float:
+    """The seconds for which a command waits for a worker that can run its tasks."""
+    default = 60
+    if isinstance(profile, Scheduler):
+        # A profile that waits for no worker is for a cluster that starts them on demand.
+        default = 600 if profile.wait_for_workers else 86_400
+    given = dask.config.get(SETTING, default)
+    try:
+        if (seconds := float(parse_timedelta(given))) > 0:
+            return seconds
+    except (ValueError, LookupError, TypeError, AttributeError):
+        pass
+    raise InvalidValueError(f"The Dask setting {SETTING} is {given!r}, not a time such as 90s.")
+
+
+class Watchdog:
+    """Closes the client once its cluster has been stalled for `timeout` seconds on end."""
+
+    def __init__(self, client: Client, timeout: float) -> None:
+        self._client, self._timeout, self._address = client, timeout, client.scheduler.address
+        self._verdict: str | None = None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        # In the caller's context the client is current, and would not undo its settings on closing.
+        loop = self._client.loop.asyncio_loop
+        task = Context().run(asyncio.run_coroutine_threadsafe, self._watch(), loop)
+        try:
+            with self.explaining():
+                yield
+        finally:
+            wait([task], 10) if self._verdict else task.cancel()
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Name the cause. Without its scheduler, a client fails in a different way at each call."""
+        try:
+            yield
+        except (Exception, asyncio.CancelledError) as error:
+            if self._client.status == "running" or isinstance(error, ClusterError):
+                raise
+            lost = f"Lost the connection to the scheduler at {self._address}."
+            raise ClusterError(self._verdict or lost) from error
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        """For the client's log: its tracebacks on losing the scheduler add nothing to our error."""
+        return bool(self._client.status == "running")
+
+    async def _watch(self) -> None:
+        last_well, warned = monotonic(), False
+        while self._client.status != "closed":
+            await asyncio.sleep(POLL_SECONDS)
+            if (stall := await self._stall()) is None:
+                last_well, warned = monotonic(), False
+            elif (waited := monotonic() - last_well) >= self._timeout:
+                self._verdict = f"{stall} Gave up after {self._timeout:g} s ({SETTING})."
+                # This fails every call that waits on the cluster.
+                await Client.close(self._client)
+            elif waited >= min(QUIET_SECONDS, self._timeout / 2) and not warned:
+                logger.warning("%s Waiting up to %g s (%s).", stall, self._timeout, SETTING)
+                warned = True
+
+    async def _stall(self) -> str | None:
+        try:
+            asked = self._client.run_on_scheduler(_idle_workers())
+            statuses = await asyncio.wait_for(asked, QUIET_SECONDS)
+        except (OSError, TimeoutError):
+            return f"The scheduler at {self._address} does not answer."
+        except Exception as error:
+            logger.info("Cannot ask the scheduler about its workers: %r", error)
+            return None
+        if statuses is None:
+            return None
+        if "paused" in statuses:
+            return "Every worker is paused for lack of memory: raise memory_limit."
+        return "The cluster has no running worker."
+
+
+def _idle_workers() -> Callable[[Any], list[str] | None]:
+    # A nested function travels by value, so the scheduler need not have this release.
+    def idle_workers(dask_scheduler: Any) -> list[str] | None:
+        """The workers' statuses, if tasks are waiting and no worker can get on with them."""
+        workers = list(dask_scheduler.workers.values())
+        waiting = bool(dask_scheduler.unrunnable or dask_scheduler.queued)
+        for worker in workers:
+            # A paused worker finishes the task in hand, which may well free its memory.
+            in_hand = worker.executing.keys() - worker.long_running
+            if worker.status.name == "running" or in_hand:
+                return None
+            waiting |= len(worker.processing) > len(worker.long_running)
+        return [worker.status.name for worker in workers] if waiting else None
+
+    return idle_workers
