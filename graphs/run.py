@@ -1,5 +1,8 @@
 """Where graphs run: on the current client's workers if there is one, else in this process."""
 
+import os
+import threading
+from contextlib import suppress
 from typing import Any
 
 import dask
@@ -9,21 +12,51 @@ from dask.system import CPU_COUNT
 from distributed import Client, get_client, get_worker
 
 from dask_strata import device
+from dask_strata.errors import AsynchronousClientError
 from dask_strata.graphs.layers import Layer
 from dask_strata.graphs.private_distributed import MEMORY_LIMIT
+
+#: In a forked child, the clients of its ancestors. Their connections and threads are not its own.
+_inherited: list[Client] = []
+
+
+def _after_fork() -> None:
+    """A child has Dask's thread pools without their threads, and would wait on them for ever."""
+    dask.threaded.default_pool = None
+    dask.threaded.pools.clear()
+    dask.threaded.pools_lock = threading.Lock()
+    with suppress(ValueError):
+        _inherited.append(Client.current())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def current_client() -> Client | None:
     try:
-        return get_client()
+        client = get_client()
     except ValueError:
         return None
+    return None if client in _inherited else client
 
 
 def compute(layer: Layer, **options: Any) -> list[Any]:
     """The results of all the tasks of `layer`. `options` go to Dask's scheduler."""
-    get = get_scheduler() or dask.threaded.get
-    return list(get(layer.graph, layer.keys, **options))
+    return list(_scheduler()(layer.graph, layer.keys, **options))
+
+
+def _scheduler() -> Any:
+    try:
+        get = get_scheduler()
+    except RuntimeError:
+        if (client := current_client()) is None or not client.asynchronous:
+            raise
+        raise AsynchronousClientError(
+            "This call waits for its result, which an asynchronous Dask client cannot do. Use a "
+            "Client without asynchronous=True, or `await client.compute(...)` on a lazy result."
+        ) from None
+    return dask.threaded.get if get is None or getattr(get, "__self__", None) in _inherited else get
 
 
 def local_threads() -> int:

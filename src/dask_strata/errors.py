@@ -62,6 +62,10 @@ class DeviceError(StrataError, RuntimeError):
     """The device that was asked for is not there."""
 
 
+class AsynchronousClientError(StrataError, RuntimeError):
+    """A call that waits for its result was made under an asynchronous Dask client."""
+
+
 class TooLargeError(StrataError, MemoryError, ValueError):
     """The work or its result would not fit in memory."""
 
