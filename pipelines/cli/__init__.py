@@ -3,6 +3,7 @@
 Each command's work is the function of the same name in the module of that name.
 """
 
+import os
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import click
 
 from dask_strata import __version__
+from dask_strata.pipelines.cli import backstop
 from dask_strata.pipelines.cli.exits import exit_codes
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -29,6 +31,10 @@ def main() -> None:
 
 def _command(name: str, summary: str, *parameters: click.Parameter) -> None:
     def callback(as_json: bool, **arguments: Any) -> None:
+        # Another program that calls a command may want to live on after Ctrl-C.
+        program = click.get_current_context().find_root().info_name
+        if os.name == "posix" and program in ("dask-strata", "dask", "python -m dask"):
+            backstop.start()
         with exit_codes():
             common = import_module(f"{__name__}.common")
             common.execute(getattr(import_module(f"{__name__}.{name}"), name), as_json, arguments)
@@ -147,4 +153,4 @@ _command(
     _output("DIR", "The folder for the places and the model.", default="strata-demo"),
     _time_limit(40),
 )
-_command("doctor", "Check versions, GPUs and extras, here and on every worker.")
+_command("doctor", "Check the installation and compile the kernels, here and on every worker.")

@@ -12,6 +12,7 @@ from typing import NoReturn
 import click
 
 from dask_strata.errors import MACHINE_ERRNOS, StrataError
+from dask_strata.pipelines.cli import backstop
 from dask_strata.pipelines.jobs.errors import JobRunningError
 from dask_strata.pipelines.views.text import printable
 
@@ -69,6 +70,7 @@ def _signals() -> Iterator[list[int]]:
 
     def interrupt(number: int, frame: FrameType | None) -> None:
         received.append(number)
+        backstop.heard()
         # A second signal lets the clean-up finish. A third ends it.
         if len(received) != 2:
             raise Signalled

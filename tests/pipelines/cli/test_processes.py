@@ -81,3 +81,28 @@ def test_the_whole_job_on_a_scheduler_and_workers_started_as_commands(tmp_path):
     found = pd.read_parquet("out/current/predictions")
     assert found.id.tolist() == rows.id.tolist()
     assert (found.prediction == rows.kind).mean() > 0.9
+
+
+SPINNING = """
+import itertools
+from dask_strata.pipelines.cli import backstop, common, main
+
+def spin(*_):
+    print("spinning", flush=True)
+    sum(itertools.repeat(0))  # C code that holds the interpreter's lock, and heeds no signal.
+
+backstop.UNHEARD_SECONDS, common.execute = 0.5, spin
+main(["describe", "events"], "dask-strata")
+"""
+
+
+def test_sigterm_ends_a_command_that_spins_in_c_code():
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with started("python", "-c", SPINNING, **pipes) as process:
+        assert process.stdout.readline() == "spinning\n"
+        spinning = psutil.Process(process.pid)
+        before = spinning.cpu_times().user
+        wait_for(lambda: spinning.cpu_times().user > before + 0.2)
+        process.terminate()
+        assert process.wait(60) == -signal.SIGKILL
+        assert "had not stopped after 0.5 s" in process.stderr.read()
