@@ -1,9 +1,10 @@
 """What all commands share: their input, and the way that they print a result."""
 
+import logging
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,8 +33,7 @@ class Result:
 def execute(command: Callable[..., Result], as_json: bool, arguments: dict[str, Any]) -> None:
     session = Session(arguments.pop("cluster"), arguments.pop("profile"))
     # Whatever is printed on the way is no part of the result.
-    with progress.on_console(), redirect_stdout(sys.stderr), warnings.catch_warnings(), session:
-        warnings.showwarning = _show_warning
+    with progress.on_console(), redirect_stdout(sys.stderr), _plain_warnings(), session:
         if "files" in arguments:
             source = [arguments.pop(name) for name in ("files", "format", "options")]
             arguments["data"] = _open(*source)
@@ -42,6 +42,25 @@ def execute(command: Callable[..., Result], as_json: bool, arguments: dict[str, 
     click.echo(to_json(result.facts) if as_json else "\n".join(map(printable, result.lines)))
     if result.complaint:
         leave(*result.complaint)
+
+
+class _WarningLines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        error = record.exc_info[1] if record.exc_info else None
+        _show_warning(record.getMessage() + (f" ({error!r})" if error else ""))
+
+
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Show warnings, raised or logged, as one line each and without tracebacks."""
+    logger, handler = logging.getLogger("dask_strata"), _WarningLines(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            yield
+    finally:
+        logger.removeHandler(handler)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

@@ -1,6 +1,7 @@
 """`dask-strata doctor`: what each process has installed, and what to do about any fault in it."""
 
-from collections.abc import Callable, Iterator, Mapping
+import asyncio
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from importlib import metadata
 from typing import Any
@@ -9,6 +10,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from dask_strata import __version__
+from dask_strata.errors import listing
 from dask_strata.extras import install_command
 from dask_strata.graphs.run import device_setting
 from dask_strata.pipelines.cli.common import Result, table_lines
@@ -23,6 +25,7 @@ EXTRAS = ("train", "h5ad", "notebook", "demo", "cuda", "cudf")
 SHARED = (US, "dask", "distributed", "numpy", "pandas", "pyarrow", "scipy", "torch")
 #: Extras that tasks use, as against those that only the client does.
 ON_WORKERS = ("train", "h5ad")
+_KEEP = "To keep them, set NUMBA_CACHE_DIR to a lasting folder that you can write to."
 Facts = Mapping[str, Any]
 
 
@@ -36,14 +39,15 @@ class Problem:
 def doctor(session: Session) -> Result:
     needs = requirements()
     probe = _probe([US, *(need.name for group in needs.values() for need in group)])
-    processes = {"client": probe()}
+    processes = {"client": asyncio.run(probe(compiling=True))}
     if session.profile and isinstance(session.profile[0], Scheduler):
         # That a cluster has no workers is a finding, and no reason to wait.
         profile, home = session.profile
         session.profile = profile.model_copy(update={"wait_for_workers": 0}), home
     with session.working() as client:
         if client is not None:
-            processes |= {"scheduler": client.run_on_scheduler(probe), **client.run(probe)}
+            processes["scheduler"] = client.run_on_scheduler(probe, compiling=False)
+            processes |= client.run(probe, compiling=True)
     for facts in processes.values():
         facts["extras"] = {e: all(facts["packages"][n.name] for n in needs[e]) for e in EXTRAS}
     problems = list(find_problems(processes, needs, device_setting()))
@@ -63,9 +67,11 @@ def requirements() -> dict[str, list[Requirement]]:
     return needs
 
 
-def _probe(names: list[str]) -> Callable[[], dict[str, Any]]:
+def _probe(names: list[str]) -> Callable[..., Coroutine[Any, Any, dict[str, Any]]]:
     # A nested function travels by value, so it also runs where dask-strata is not installed.
-    def probe() -> dict[str, Any]:
+    async def probe(compiling: bool) -> dict[str, Any]:
+        import asyncio
+        import logging
         import platform
         from contextlib import suppress
         from importlib import metadata
@@ -75,18 +81,31 @@ def _probe(names: list[str]) -> Callable[[], dict[str, Any]]:
             with suppress(metadata.PackageNotFoundError):
                 packages[name] = metadata.version(name)
         gpus = []
-        with suppress(Exception):
+        try:
             from distributed.diagnostics import nvml
 
             gpus = [nvml.one_time()["name"]] * nvml.device_get_count()
+        except Exception as error:
+            logging.getLogger("dask_strata").info("NVML names no GPU: %r", error)
         try:
             from dask_strata.device import cuda_problem
 
             problem = cuda_problem()
         except ImportError as error:
             problem = f"{error}."
-        version = platform.python_version()
-        return {"python": version, "packages": packages, "gpus": gpus, "cuda_problem": problem}
+        kernels = None
+        if compiling:
+            try:
+                from dask_strata.sketches.cpu.backend import compile_kernels
+                from dask_strata.sketches.cpu.cache import describe_cache
+
+                # In a thread, so that a worker goes on answering its scheduler.
+                await asyncio.to_thread(compile_kernels)
+                kernels = describe_cache()
+            except Exception as error:
+                kernels = {"error": repr(error)}
+        facts = {"python": platform.python_version(), "packages": packages, "gpus": gpus}
+        return {**facts, "cuda_problem": problem, "kernels": kernels}
 
     return probe
 
@@ -100,6 +119,10 @@ def find_problems(
         yield Problem("scheduler", "It has no workers.", "Start one: dask worker ADDRESS")
     for where, facts in processes.items():
         found = [*_unmet(facts, needs), *_unlike(facts, client)]
+        if error := (facts["kernels"] or {}).get("error"):
+            # A missing or different package is the likelier cause, and has its own remedy.
+            mend = f"pip install --force-reinstall {US}=={__version__}"
+            found = found or [Problem("", f"The kernels do not compile: {error}", mend)]
         if where in (workers or ["client"]):
             found += _unready(facts, client, device)
         yield from (replace(problem, where=where) for problem in found)
@@ -159,6 +182,7 @@ def _lines(processes: Mapping[str, Facts], problems: list[Problem]) -> Iterator[
     )
     yield from table_lines(["process", "python", *shown, "GPUs", "extras"], rows)
     yield ""
+    yield from _cache_lines(processes)
     client = processes["client"]
     for extra in (extra for extra, there in client["extras"].items() if not there):
         yield f"The optional extra {extra} is not installed here: {install_command(extra)}"
@@ -168,3 +192,18 @@ def _lines(processes: Mapping[str, Facts], problems: list[Problem]) -> Iterator[
         yield f"Problem on {problem.where}: {problem.what} To mend it: {problem.mend}"
     if not problems:
         yield "No problems found."
+
+
+def _cache_lines(processes: Mapping[str, Facts]) -> Iterator[str]:
+    alike: dict[str, list[str]] = {}
+    for where, facts in processes.items():
+        if (kernels := facts["kernels"]) and "error" not in kernels:
+            place = f"cached in {', '.join(kernels['folders'])}"
+            text = {
+                "lasting": f"{place}. That lasts, for every user who can read it.",
+                "temporary": f"{place}. That is temporary, and for this user only. {_KEEP}",
+                "none": f"not cached, so each process compiles them again. {_KEEP}",
+            }[kernels["cache"]]
+            alike.setdefault(text, []).append(where)
+    for text, names in alike.items():
+        yield f"The kernels of {listing(names)} are {text}"

@@ -1,4 +1,5 @@
 import copy
+from pathlib import Path
 
 import dask
 import pandas as pd
@@ -30,6 +31,7 @@ def test_a_problem_fails_the_command():
         ("packages", {"numba": "0.1"}, "numba 0.1 is not", '"numba>='),
         ("packages", {"pandas": "99.0"}, "pandas is 99.0", f"pandas=={pd.__version__}"),
         ("extras", {"train": False}, "extra train", "dask-strata[train]"),
+        (None, {"kernels": {"error": "OSError()"}}, "do not compile", "reinstall"),
         (None, {"python": "3.99.0"}, "Python is 3.99", "Use 3."),
     ],
 )
@@ -42,3 +44,11 @@ def test_a_fault_on_one_worker_is_named_with_its_remedy(part, change, what, mend
     assert problem.where == "bad"
     assert what in problem.what
     assert mend in problem.mend
+
+
+def test_it_says_where_the_kernels_of_each_process_are(cluster):
+    found = strata_json("doctor", "--cluster", cluster.scheduler_address)["processes"]
+    assert found.pop("scheduler")["kernels"] is None
+    for facts in found.values():
+        assert any(Path(facts["kernels"]["folders"][0]).glob("*.kernel"))
+    assert found["client"]["kernels"]["folders"][0] in strata("doctor").stdout

@@ -59,7 +59,15 @@ class CacheFolder:
 
 
 #: Where this process has found or put its kernels. None stands for one that it could not keep.
-folders_used: set[CacheFolder | None] = set()
+_folders_used: set[CacheFolder | None] = set()
+
+
+def describe_cache() -> dict[str, Any]:
+    """Where the kernels used so far are, and whether that is lasting, temporary or nowhere."""
+    folders = [folder for folder in _folders_used if folder]
+    kind = "temporary" if any(folder.temporary for folder in folders) else "lasting"
+    paths = sorted(str(folder.path) for folder in folders)
+    return {"folders": paths, "cache": "none" if None in _folders_used else kind}
 
 
 def cache_folders() -> Iterator[CacheFolder]:
@@ -107,7 +115,7 @@ class KernelCache(NullCache):  # type: ignore[misc]
             except Exception as error:
                 logger.warning("The cached kernel %s is damaged: %r", folder.path / name, error)
             else:
-                folders_used.add(folder)
+                _folders_used.add(folder)
                 return compiled
         _say_once("Compiling kernels on first use. `dask-strata doctor` does this ahead of time.")
         return None
@@ -123,9 +131,9 @@ class KernelCache(NullCache):  # type: ignore[misc]
             except OSError as error:
                 logger.debug("Cannot cache a kernel in %s: %s", folder.path, error)
             else:
-                folders_used.add(folder)
+                _folders_used.add(folder)
                 return
-        folders_used.add(None)
+        _folders_used.add(None)
         _say_once("The kernels cannot be cached. Set NUMBA_CACHE_DIR to a writable folder.")
 
     def _name(self, signature: Any, codegen: Any) -> str:
