@@ -1,6 +1,12 @@
-"""Build the wheel, and run the main job from it in a folder that has a `pipelines/` of its own."""
+"""Build the wheel, and run the main job from it as a container would.
+
+The installation and the home folder are read-only, the user has no name, and the working folder has
+a `pipelines/` of its own.
+"""
 
 import os
+import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -10,13 +16,15 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 JOB = """
-import sys
+import os, sys
 import numpy as np, pandas as pd
 import dask_strata as ds
 import pipelines
 
 if __name__ == "__main__":
     assert pipelines.MINE and ds.__file__.startswith(sys.prefix), ds.__file__
+    for folder in (ds.__path__[0], np.__path__[0], os.environ["HOME"]):
+        assert sys.platform != "linux" or not os.access(folder, os.W_OK), folder
     x = np.random.default_rng(0).random(4000)
     pd.DataFrame({"x": x, "label": (x * 5).astype(int)}).to_parquet("rows.parquet")
     with ds.connect(profile="cpu"):
@@ -38,13 +46,30 @@ def check_contents(wheel):
         sys.exit(f"The wheel lacks {sorted(lacking)}")
 
 
+def confined(*folders):
+    """The start of a command that sees `folders` read-only, as a user with no passwd entry."""
+    if sys.platform != "linux":
+        print("Only Linux has the read-only mounts, so this part is not checked.")
+        return []
+    # Root ignores modes, but not mounts. These exist only in the command's own namespace.
+    mounts = [shlex.join(["mount", "--bind", "-o", "ro", str(f), str(f)]) for f in folders]
+    script = " && ".join([*mounts, 'exec unshare --map-user=54321 --map-group=54321 "$@"'])
+    return ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+
+
 def main():
     with tempfile.TemporaryDirectory() as scratch:
         work, venv = Path(scratch) / "work", Path(scratch) / "venv"
 
-        def run(*command):
-            subprocess.run(command, cwd=work, check=True)
+        home, temporary = Path(scratch) / "home", Path(scratch) / "tmp"
 
+        def run(*command, **options):
+            done = subprocess.run(command, cwd=work, text=True, stderr=subprocess.PIPE, **options)
+            print(done.stderr, end="", file=sys.stderr)
+            done.check_returncode()
+            return done.stderr
+
+        home.mkdir(), temporary.mkdir()
         (work / "pipelines").mkdir(parents=True)
         (work / "pipelines" / "__init__.py").write_text("MINE = True")
         (work / "job.py").write_text(JOB)
@@ -57,8 +82,21 @@ def main():
         # The dependencies are borrowed. A path file does not bring the editable install with them.
         site = sysconfig.get_path("purelib", vars={"base": os.fspath(venv)})
         Path(site, "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-        run(python, "job.py")
-        run(venv / "bin" / "dask-strata", "describe", "rows.parquet")
+        command, inside = (
+            venv / "bin/dask-strata",
+            confined(venv, home, sysconfig.get_path("purelib")),
+        )
+        env = {"PATH": os.environ["PATH"], "HOME": str(home), "TMPDIR": str(temporary)}
+        # An image that was not warmed up compiles into a folder of the user's own.
+        assert "Compiling" in run(*inside, python, "job.py", env=env)
+        run(*inside, command, "doctor", env=env)
+        if inside:
+            # The same files as a warm-up at build time leaves, without compiling them twice.
+            cache = Path(site, "dask_strata/sketches/cpu/__pycache__")
+            shutil.copytree(temporary / "dask-strata-54321", cache, dirs_exist_ok=True)
+            shutil.rmtree(temporary / "dask-strata-54321")
+        assert "Compiling" not in run(*inside, python, "job.py", env=env)
+        assert "Compiling" not in run(*inside, command, "describe", "rows.parquet", env=env)
     print("The wheel runs the main job.")
 
 
