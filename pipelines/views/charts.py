@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from markupsafe import Markup
 from numpy.typing import NDArray
 
-from dask_strata.pipelines.views.markup import Html, tag
+from dask_strata.pipelines.views.markup import tag
 
 Floats = NDArray[np.float64]
 LEFT, RIGHT, TOP, BOTTOM = 42, 334, 18, 138
@@ -30,7 +31,7 @@ def chart(
     x_label: Callable[[float], str],
     y_label: Callable[[float], str],
     y_range: tuple[float, float] | None = None,
-) -> Html:
+) -> Markup:
     drawn = [curve for curve in curves if len(curve.x)]
     if not drawn:
         return tag("figure", tag("figcaption", title), tag("p", "No finite values."))
@@ -57,7 +58,7 @@ def chart(
     return tag("figure", tag("figcaption", title), picture)
 
 
-def gallery(charts: Sequence[Html]) -> Html:
+def gallery(charts: Sequence[Markup]) -> Markup:
     return tag("div", *charts, class_="charts")
 
 
@@ -66,7 +67,7 @@ def _axes(
     y_range: tuple[float, float],
     x_label: Callable[[float], str],
     y_label: Callable[[float], str],
-) -> list[Html]:
+) -> list[Markup]:
     parts = []
     for share, anchor in ((0.0, "start"), (0.5, "middle"), (1.0, "end")):
         x, y = (low * (1 - share) + high * share for low, high in (x_range, y_range))

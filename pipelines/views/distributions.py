@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from markupsafe import Markup
 
 from dask_strata.pipelines.sketching import Sketch, narrowed
 from dask_strata.pipelines.views.charts import Curve, Floats, chart, gallery
-from dask_strata.pipelines.views.markup import Html, table
+from dask_strata.pipelines.views.markup import table
 from dask_strata.pipelines.views.text import percent, shortened, shown
 
 
@@ -65,7 +66,7 @@ def _seconds(moment: Any) -> float:
     return float(pd.Timestamp(moment).tz_localize(None).timestamp())
 
 
-def distribution_charts(sketches: Mapping[str, Sketch], names: Sequence[Hashable]) -> Html:
+def distribution_charts(sketches: Mapping[str, Sketch], names: Sequence[Hashable]) -> Markup:
     """A chart a column, with a curve for each labelled sketch that has the column."""
     # The outermost half per cent is left out, as one outlier would flatten all the rest.
     shares = np.linspace(0.005, 0.995, 100)
@@ -83,7 +84,7 @@ def distribution_charts(sketches: Mapping[str, Sketch], names: Sequence[Hashable
     )
 
 
-def sketch_table(sketch: Sketch, most: int) -> Html:
+def sketch_table(sketch: Sketch, most: int) -> Markup:
     """The first columns' counts, quartiles and error."""
     part = narrowed(sketch, sketch.columns[:most])
     quartiles = part.quantile([0, 0.25, 0.5, 0.75, 1])

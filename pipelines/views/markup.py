@@ -1,31 +1,28 @@
-"""HTML from parts. Everything is escaped unless it is `Html`, which only this module makes."""
+"""HTML from parts. Everything is escaped unless it is `Markup`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
-from html import escape
 from importlib.resources import files
+
+from markupsafe import Markup, escape
 
 from dask_strata.pipelines.views.text import printable, shown
 
 
-class Html(str):
-    """Text that is already markup."""
-
-
-def tag(name: str, /, *children: object, **attributes: object) -> Html:
+def tag(name: str, /, *children: object, **attributes: object) -> Markup:
     """An element. In an attribute's name, `_` stands for `-`, and a last one is dropped."""
     opening = name + "".join(
         f' {key.rstrip("_").replace("_", "-")}="{escape(str(value))}"'
         for key, value in attributes.items()
     )
-    return Html(f"<{opening}>{joined(children)}</{name}>")
+    return Markup(f"<{opening}>{joined(children)}</{name}>")
 
 
-def joined(parts: Iterable[object]) -> Html:
-    return Html("".join(p if isinstance(p, Html) else escape(printable(p)) for p in parts))
+def joined(parts: Iterable[object]) -> Markup:
+    return Markup().join(part if isinstance(part, Markup) else printable(part) for part in parts)
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]], more: int = 0) -> Html:
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], more: int = 0) -> Markup:
     """A table whose first cells name their rows. `more` rows are left out, and it says so."""
     body = [
         tag("tr", tag("th", _cell(name), scope="row"), *(tag("td", _cell(cell)) for cell in cells))
@@ -37,21 +34,21 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], more: int = 0
     return tag("div", tag("table", tag("thead", head), tag("tbody", *body)), class_="scroll")
 
 
-def facts(items: Mapping[str, object]) -> Html:
+def facts(items: Mapping[str, object]) -> Markup:
     """A row of headline figures."""
     pairs = (tag("div", tag("dt", name), tag("dd", _cell(value))) for name, value in items.items())
     return tag("dl", *pairs)
 
 
-def card(title: str, *parts: Html) -> Html:
+def card(title: str, *parts: Markup) -> Markup:
     """One object's view, for a notebook."""
     return tag("div", _style(), tag("h4", title), *parts, class_="strata")
 
 
-def page(title: str, *parts: Html) -> str:
+def page(title: str, *parts: Markup) -> str:
     """A whole page that loads nothing and runs nothing."""
     policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-    head = Html(
+    head = Markup(
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
         '<meta name="color-scheme" content="light dark"><link rel="icon" href="data:,">'
@@ -62,9 +59,9 @@ def page(title: str, *parts: Html) -> str:
 
 
 def _cell(value: object) -> str:
-    return value if isinstance(value, Html) else shown(value)
+    return value if isinstance(value, Markup) else shown(value)
 
 
 @cache
-def _style() -> Html:
-    return tag("style", Html(files(__package__).joinpath("style.css").read_text("utf-8")))
+def _style() -> Markup:
+    return tag("style", Markup(files(__package__).joinpath("style.css").read_text("utf-8")))

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
+from markupsafe import Markup
 
 from dask_strata.pipelines.summaries import model_summary
 from dask_strata.pipelines.views.distributions import sketch_table
-from dask_strata.pipelines.views.markup import Html, card, facts, joined, table, tag
+from dask_strata.pipelines.views.markup import card, facts, joined, table, tag
 from dask_strata.pipelines.views.text import percent, shown
 from dask_strata.pipelines.views.training import history_charts, model_facts, shard_table
 
@@ -25,7 +26,7 @@ def view(thing: Any) -> str:
     return str(card(type(thing).__name__, *parts, *draw(thing)))
 
 
-def _dataset(data: Any) -> list[Html]:
+def _dataset(data: Any) -> list[Markup]:
     feed = data._feed
     schema = feed.schema
     # Counting the rows of a Dask collection would compute it.
@@ -39,7 +40,7 @@ def _dataset(data: Any) -> list[Html]:
     ]
 
 
-def _sketch(sketch: Any) -> list[Html]:
+def _sketch(sketch: Any) -> list[Markup]:
     if not len(sketch.columns):
         return [facts({"columns": 0, "eps": sketch.eps})]
     worst = percent(sketch.rank_error.max())
@@ -49,7 +50,7 @@ def _sketch(sketch: Any) -> list[Html]:
     ]
 
 
-def _binner(binner: Any) -> list[Html]:
+def _binner(binner: Any) -> list[Markup]:
     width = len(binner.n_bins_)
     first = zip(binner.n_bins_.iloc[:MOST_ROWS].items(), binner.bin_edges_, strict=False)
     rows = ((str(name), count, _few(edges)) for (name, count), edges in first)
@@ -59,19 +60,19 @@ def _binner(binner: Any) -> list[Html]:
     ]
 
 
-def _transformer(transformer: Any) -> list[Html]:
+def _transformer(transformer: Any) -> list[Markup]:
     names = transformer._cuts.names
     return [facts({"fitted columns": len(names)}), tag("p", _few(names.astype(str)))]
 
 
-def _few(values: Any) -> Html:
+def _few(values: Any) -> Markup:
     """The first three and the last three."""
     values = pd.Series(values).array  # pandas' times print better than NumPy's.
     ends = [*values[:3], "…", *values[-3:]] if len(values) > 7 else values
     return joined([" | ".join(map(shown, ends))])
 
 
-def _classifier(model: Any) -> list[Html]:
+def _classifier(model: Any) -> list[Markup]:
     return [
         facts(model_facts(model_summary(model))),
         tag("p", "Classes: ", _few(model.classes_)),
@@ -81,7 +82,7 @@ def _classifier(model: Any) -> list[Html]:
 
 
 # By name, so that showing a dataset imports no estimator.
-_VIEWS: dict[str, Callable[[Any], list[Html]]] = {
+_VIEWS: dict[str, Callable[[Any], list[Markup]]] = {
     "Dataset": _dataset,
     "Sketch": _sketch,
     "QuantileBinner": _binner,

@@ -5,9 +5,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from markupsafe import Markup
+
 from dask_strata.pipelines.sketching import Sketch
 from dask_strata.pipelines.views.distributions import distribution_charts, sketch_table
-from dask_strata.pipelines.views.markup import Html, facts, page, table, tag
+from dask_strata.pipelines.views.markup import facts, page, table, tag
 from dask_strata.pipelines.views.text import counted, shortened
 from dask_strata.pipelines.views.training import history_charts, model_facts
 
@@ -58,11 +60,11 @@ def verdict(record: Record) -> str:
     return f"Published {counted(record['rows'], 'row')}, {record['new_rows']:,} of them new.{over}"
 
 
-def _section(title: str, *parts: Html) -> Html:
-    return tag("section", tag("h2", title), *parts, id=title.lower()) if parts else Html()
+def _section(title: str, *parts: Markup) -> Markup:
+    return tag("section", tag("h2", title), *parts, id=title.lower()) if parts else Markup()
 
 
-def _drift(drift: Record | None) -> Iterator[Html]:
+def _drift(drift: Record | None) -> Iterator[Markup]:
     if drift is None:
         yield tag("p", "Not measured: it takes both earlier files and new ones.")
         return
@@ -87,7 +89,7 @@ def _drift(drift: Record | None) -> Iterator[Html]:
             yield tag("p", tag("strong", f"{title}: "), _some(drift[key], MOST_ROWS))
 
 
-def _distributions(drift: Record | None, sketches: Mapping[str, Sketch]) -> Iterator[Html]:
+def _distributions(drift: Record | None, sketches: Mapping[str, Sketch]) -> Iterator[Markup]:
     if not sketches:
         return
     label, last = list(sketches.items())[-1]
@@ -103,7 +105,7 @@ def _distributions(drift: Record | None, sketches: Mapping[str, Sketch]) -> Iter
     yield sketch_table(last, MOST_ROWS)
 
 
-def _bins(bins: Record | None) -> Iterator[Html]:
+def _bins(bins: Record | None) -> Iterator[Markup]:
     if bins:
         age = "fitted in this run" if bins["fitted"] else "frozen from an earlier run"
         yield tag("p", f"At most {bins['n_bins']:,} bins a column, {age}.")
@@ -111,13 +113,13 @@ def _bins(bins: Record | None) -> Iterator[Html]:
             yield tag("p", f"Without bins until a refit: {_some(bins['unbinned'], MOST_ROWS)}")
 
 
-def _training(training: Record | None) -> Iterator[Html]:
+def _training(training: Record | None) -> Iterator[Markup]:
     if training:
         yield facts(model_facts(training))
         yield history_charts(training["curve"])
 
 
-def _files(inputs: Record) -> Iterator[Html]:
+def _files(inputs: Record) -> Iterator[Markup]:
     for kind in ("new", "changed", "deleted", "read_again"):
         if names := inputs[kind]:
             rows = ([tag("span", name)] for name in names[:10])

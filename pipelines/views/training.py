@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from markupsafe import Markup
 
 from dask_strata.pipelines.views.charts import Curve, chart, gallery
-from dask_strata.pipelines.views.markup import Html, card, facts, table, tag
+from dask_strata.pipelines.views.markup import card, facts, table, tag
 from dask_strata.pipelines.views.text import duration, percent
 
 Record = Mapping[str, Any]
@@ -30,7 +31,7 @@ def curves(history: Sequence[Record], title: str) -> list[Curve]:
     return found
 
 
-def history_charts(history: Sequence[Record]) -> Html:
+def history_charts(history: Sequence[Record]) -> Markup:
     def epoch(value: float) -> str:
         return f"epoch {value:.3g}"
 
@@ -55,7 +56,7 @@ def model_facts(summary: Record) -> dict[str, object]:
     }
 
 
-def shard_table(shards: Sequence[Record]) -> Html:
+def shard_table(shards: Sequence[Record]) -> Markup:
     rows = []
     for shard in shards[:MOST_SHARDS]:
         start, stop = shard["classes"]
@@ -64,7 +65,7 @@ def shard_table(shards: Sequence[Record]) -> Html:
     return table(["shard", "worker", "classes", "rows"], rows, len(shards) - MOST_SHARDS)
 
 
-def live_view(reports: Sequence[Record], notes: Sequence[str], status: str) -> Html:
+def live_view(reports: Sequence[Record], notes: Sequence[str], status: str) -> Markup:
     """A fit as its reports so far tell it."""
     parts = [tag("p", note) for note in notes]
     if reports:
@@ -72,7 +73,7 @@ def live_view(reports: Sequence[Record], notes: Sequence[str], status: str) -> H
     return card(status, *parts)
 
 
-def _standing(reports: Sequence[Record]) -> list[Html]:
+def _standing(reports: Sequence[Record]) -> list[Markup]:
     last = reports[-1]
     speed, left = last["rows_per_second"], last["seconds_left"]
     figures = {
