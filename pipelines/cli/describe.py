@@ -3,13 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from dask_strata.device import to_host
-from dask_strata.graphs import run
-from dask_strata.graphs.layers import tree
-from dask_strata.partition import Partition
+from dask_strata.graphs.io.counts import count_values
 from dask_strata.pipelines.cli.common import (
     Result,
     check_columns,
@@ -43,7 +37,7 @@ def describe(
         index = data.index
         found = sketched_columns(lazy.compute(), wanted)
         others = [name for name in names if name not in found]
-        for name, count in zip(others, _count_values(data, others), strict=True):
+        for name, count in zip(others, count_values(feed_for(data), others), strict=True):
             found[name] = {"count": count, "missing": index.n_rows - count}
     types = dict(zip(chosen.columns, map(str, chosen.dtypes), strict=True))
     nothing = {"quantiles": None, "rank_error": None}
@@ -66,20 +60,6 @@ def sketched_columns(found: Sketch, wanted: list[float]) -> dict[Hashable, dict[
         name: {"count": count, "missing": missing, "quantiles": values, "rank_error": error}
         for name, count, missing, values, error in columns
     }
-
-
-def _count_values(data: Dataset, names: list[str]) -> list[int]:
-    """The values that are not missing, in columns that no sketch holds."""
-    if not names:
-        return []
-    counts = feed_for(data).select(names).map("count", _count_in, len(names))
-    return list(run.compute(tree(counts, "count_sum", sum))[0])
-
-
-def _count_in(partition: Partition, width: int) -> NDArray[np.int64]:
-    counts = np.zeros(width, np.int64)
-    counts[partition.frame_positions] = to_host(partition.frame.count())
-    return counts
 
 
 def _lines(facts: dict[str, Any]) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """`dask-strata doctor`: what each process has installed, and what to do about any fault in it."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from importlib import metadata
 from typing import Any
@@ -12,6 +12,7 @@ from packaging.utils import canonicalize_name
 from dask_strata import __version__
 from dask_strata.errors import listing
 from dask_strata.extras import install_command
+from dask_strata.graphs.probing import make_probe
 from dask_strata.graphs.run import device_setting
 from dask_strata.pipelines.cli.common import Result, table_lines
 from dask_strata.pipelines.cli.exits import FAILED
@@ -38,7 +39,7 @@ class Problem:
 
 def doctor(session: Session) -> Result:
     needs = requirements()
-    probe = _probe([US, *(need.name for group in needs.values() for need in group)])
+    probe = make_probe([US, *(need.name for group in needs.values() for need in group)])
     processes = {"client": asyncio.run(probe(compiling=True))}
     if session.profile and isinstance(session.profile[0], Scheduler):
         # That a cluster has no workers is a finding, and no reason to wait.
@@ -65,49 +66,6 @@ def requirements() -> dict[str, list[Requirement]]:
             if need.marker.evaluate({"extra": extra}) if need.marker else not extra:
                 needs[extra].append(need)
     return needs
-
-
-def _probe(names: list[str]) -> Callable[..., Coroutine[Any, Any, dict[str, Any]]]:
-    # A nested function travels by value, so it also runs where dask-strata is not installed.
-    async def probe(compiling: bool) -> dict[str, Any]:
-        import asyncio
-        import logging
-        import platform
-        from contextlib import suppress
-        from importlib import metadata
-
-        packages: dict[str, str | None] = dict.fromkeys(names)
-        for name in names:
-            with suppress(metadata.PackageNotFoundError):
-                packages[name] = metadata.version(name)
-        gpus = []
-        try:
-            from distributed.diagnostics import nvml
-
-            gpus = [nvml.one_time()["name"]] * nvml.device_get_count()
-        except Exception as error:
-            logging.getLogger("dask_strata").info("NVML names no GPU: %r", error)
-        try:
-            from dask_strata.device import cuda_problem
-
-            problem = cuda_problem()
-        except ImportError as error:
-            problem = f"{error}."
-        kernels = None
-        if compiling:
-            try:
-                from dask_strata.sketches.cpu.backend import compile_kernels
-                from dask_strata.sketches.cpu.cache import describe_cache
-
-                # In a thread, so that a worker goes on answering its scheduler.
-                await asyncio.to_thread(compile_kernels)
-                kernels = describe_cache()
-            except Exception as error:
-                kernels = {"error": repr(error)}
-        facts = {"python": platform.python_version(), "packages": packages, "gpus": gpus}
-        return {**facts, "cuda_problem": problem, "kernels": kernels}
-
-    return probe
 
 
 def find_problems(
