@@ -29,7 +29,23 @@ from dask_strata.sources.runs import PARTITION_SIZE
 
 
 class Dataset(HtmlView):
-    """Partitions of rows, with their columns united by name. Make one with `open_dataset`."""
+    """Partitions of rows, with their columns united by name. Make one with `open_dataset`.
+
+    See Also
+    --------
+    open_dataset : Make one.
+    RowFeatureIndex : Its `index`.
+
+    Examples
+    --------
+    >>> import dask_strata as ds
+    >>> import pandas as pd
+    >>> data = ds.open_dataset(pd.DataFrame({"x": [1, 2, 3]}))
+    >>> data.index.n_rows
+    3
+    >>> data.to_dask_dataframe().compute().x.tolist()
+    [1, 2, 3]
+    """
 
     def __init__(self, feed: Feed | Callable[[], Feed]) -> None:
         self._given = feed
@@ -124,6 +140,20 @@ def open_dataset(
     **reader_options
         `storage_options` for fsspec, `partition_size` ("64MiB" by default), and the options of
         the format, which docs/sources.md lists.
+
+    See Also
+    --------
+    Dataset : What this returns.
+    sketch : Summarise its columns.
+
+    Examples
+    --------
+    >>> import dask_strata as ds
+    >>> import pandas as pd
+    >>> pd.DataFrame({"x": [1, 2]}).to_parquet("day-1.parquet")
+    >>> pd.DataFrame({"x": [3], "y": [0.5]}).to_parquet("day-2.parquet")
+    >>> list(ds.open_dataset("day-*.parquet").columns)
+    ['x', 'y']
     """
     names = None if columns is None else as_names(columns)
     if names is not None and not names.is_unique:

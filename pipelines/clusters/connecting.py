@@ -80,6 +80,18 @@ def connect(
     -------
     distributed.Client
         Closing it also closes the cluster, if that was started here.
+
+    See Also
+    --------
+    distributed.Client : Any other client serves as well.
+
+    Examples
+    --------
+    >>> import dask_strata as ds
+    >>> import pandas as pd
+    >>> with ds.connect(profile="cpu"):
+    ...     print(ds.exact_quantile(pd.DataFrame({"x": [1, 2, 3]})).tolist())
+    [2]
     """
     return open_profile(*find_profile(cluster, profile))
 

@@ -41,6 +41,18 @@ class QuantileBinner(Columnwise):
         Fewer than `n_bins` where a column has fewer distinct values.
     missing_code_ : int
         The code of a missing value in any column, which is `n_bins`.
+
+    See Also
+    --------
+    QuantileTransformer : Scores in place of codes.
+
+    Examples
+    --------
+    >>> import dask_strata as ds
+    >>> import pandas as pd
+    >>> frame = pd.DataFrame({"x": [1.0, 2.0, 30.0, 400.0, None]})
+    >>> ds.QuantileBinner(n_bins=2).fit_transform(frame).x.tolist()
+    [0, 0, 1, 1, 2]
     """
 
     _KIND = "quantile binner"

@@ -24,6 +24,18 @@ class QuantileTransformer(Columnwise):
         The most knots of a column. The map is linear between them.
     output_distribution : "uniform" or "normal", default "uniform"
     columns : names, default every ordered column
+
+    See Also
+    --------
+    QuantileBinner : Codes in place of scores.
+
+    Examples
+    --------
+    >>> import dask_strata as ds
+    >>> import pandas as pd
+    >>> frame = pd.DataFrame({"x": [1.0, 20.0, 300.0]})
+    >>> ds.QuantileTransformer().fit_transform(frame).x.round(2).tolist()
+    [0.0, 0.5, 1.0]
     """
 
     _KIND = "quantile transformer"

@@ -16,7 +16,21 @@ MACHINE_ERRNOS = (
 
 
 class StrataError(Exception):
-    """A problem with the input or the settings. The message names the file, column or setting."""
+    """A problem with the input or the settings. The message names the file, column or setting.
+
+    See Also
+    --------
+    ValueError, OSError : Each error is also of the built-in type that suits it.
+
+    Examples
+    --------
+    >>> import dask_strata as ds
+    >>> try:
+    ...     ds.exact_quantile("absent.parquet")
+    ... except ds.StrataError as error:
+    ...     print(isinstance(error, FileNotFoundError))
+    True
+    """
 
 
 class InvalidValueError(StrataError, ValueError):

@@ -29,7 +29,21 @@ _SETS_SHOWN = 10
 
 
 class RowFeatureIndex:
-    """Maps each row of a dataset to the features that it has, and to a label such as its file."""
+    """Maps each row of a dataset to the features that it has, and to a label such as its file.
+
+    See Also
+    --------
+    Dataset.index : The index of a dataset's files.
+
+    Examples
+    --------
+    >>> import dask_strata as ds
+    >>> index = ds.RowFeatureIndex().append(2, ["a", "b"], "first").append(1, ["b"], "second")
+    >>> index.widths([0, 2]).tolist()
+    [2, 1]
+    >>> index.lookup(2)[1]
+    'second'
+    """
 
     def __init__(self) -> None:
         self._stops = array("q")
