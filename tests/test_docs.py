@@ -10,7 +10,7 @@ from distributed import Client
 import dask_strata as ds
 from dask_strata.pipelines.cli import main
 from dask_strata.pipelines.clusters.profiles import ClusterFile
-from dask_strata.pipelines.jobs.spec import Job
+from dask_strata.pipelines.jobs.spec import JobSpec
 from dask_strata.pipelines.settings import read_settings
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -45,7 +45,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
             Client.current().close()
 
 
-@pytest.mark.parametrize(("name", "model"), [("jobs", Job), ("clusters", ClusterFile)])
+@pytest.mark.parametrize(("name", "model"), [("jobs", JobSpec), ("clusters", ClusterFile)])
 def test_the_settings_files_are_valid(name, model, tmp_path):
     found = list(blocks(ROOT / f"docs/{name}.md", "yaml"))
     assert found
