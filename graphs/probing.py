@@ -37,7 +37,7 @@ def make_probe(names: list[str]) -> Callable[..., Coroutine[Any, Any, dict[str, 
                 from dask_strata.sketches.cpu.cache import describe_cache
 
                 # In a thread, so that a worker goes on answering its scheduler.
-                await asyncio.to_thread(compile_kernels)
+                await asyncio.to_thread(compile_kernels, everything=True)
                 kernels = describe_cache()
             except Exception as error:
                 kernels = {"error": repr(error)}
