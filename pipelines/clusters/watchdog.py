@@ -12,6 +12,7 @@ from typing import Any
 import dask
 from dask.utils import parse_timedelta
 from distributed import Client
+from distributed.comm import CommClosedError
 
 from dask_strata.errors import InvalidValueError
 from dask_strata.pipelines.clusters.connecting import ClusterError
@@ -63,7 +64,10 @@ class Watchdog:
         try:
             yield
         except (Exception, asyncio.CancelledError) as error:
-            if self._client.status == "running" or isinstance(error, ClusterError):
+            # A request can fail a moment before the client notices that its scheduler is gone.
+            cut_off = isinstance(error, CommClosedError) and self._address in str(error)
+            connected = self._client.status == "running" and not cut_off
+            if connected or isinstance(error, ClusterError):
                 raise
             lost = f"Lost the connection to the scheduler at {self._address}."
             raise ClusterError(self._verdict or lost) from error
