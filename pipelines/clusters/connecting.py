@@ -134,7 +134,8 @@ def open_profile(profile: Profile, home: Path) -> Client:
         cluster.close()
         raise
     needs = "" if find_spec("bokeh") else f" (needs: {install_command('notebook')})"
-    print(f"Dask dashboard: {client.dashboard_link}{needs}", file=_notices())
+    notices = sys.stdout if "ipykernel" in sys.modules else sys.stderr  # Jupyter paints stderr red.
+    print(f"Dask dashboard: {client.dashboard_link}{needs}", file=notices)
     return client
 
 
@@ -156,7 +157,7 @@ def local_arguments(profile: Cpu | Cuda, home: Path) -> dict[str, Any]:
     """The arguments of `LocalCluster` or `LocalCUDACluster`."""
     arguments = profile.model_dump(exclude_none=True, exclude={"kind", "dashboard_port"})
     if profile.local_directory:
-        arguments["local_directory"] = str(_placed(profile.local_directory, home))
+        arguments["local_directory"] = str(home / os.path.expanduser(profile.local_directory))
     if devices := arguments.get("CUDA_VISIBLE_DEVICES"):
         arguments["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
     return {
@@ -181,11 +182,6 @@ def _interrupts_kept_from_children() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _notices() -> Any:
-    """Standard error, but in Jupyter, which paints it red."""
-    return sys.stdout if "ipykernel" in sys.modules else sys.stderr
 
 
 def _join(profile: Scheduler, home: Path) -> Client:
@@ -231,12 +227,8 @@ def _security(tls: Tls, home: Path) -> Security:
     )
 
 
-def _placed(path: str, home: Path) -> Path:
-    return home / os.path.expanduser(path)
-
-
 def _existing(name: str, home: Path) -> Path:
-    path = _placed(name, home)
+    path = home / os.path.expanduser(name)
     if not path.is_file():
         raise MissingFileError(f"The cluster profile names {path}, which is not there.")
     return path

@@ -1,6 +1,6 @@
 """Small line charts as inline SVG, which needs no plotting library and no script."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,7 +58,7 @@ def chart(
     return tag("figure", tag("figcaption", title), picture)
 
 
-def gallery(charts: Sequence[Markup]) -> Markup:
+def gallery(charts: Iterable[Markup]) -> Markup:
     return tag("div", *charts, class_="charts")
 
 

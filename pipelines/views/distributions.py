@@ -77,10 +77,8 @@ def distribution_charts(sketches: Mapping[str, Sketch], names: Sequence[Hashable
             curve = replace(found.curve, label=label, series=series)
             by_name[name].append(replace(found, curve=curve))
     return gallery(
-        [
-            chart(shortened(name), [d.curve for d in found], found[0].label, percent, (0, 1))
-            for name, found in by_name.items()
-        ]
+        chart(shortened(name), [d.curve for d in found], found[0].label, percent, (0, 1))
+        for name, found in by_name.items()
     )
 
 

@@ -15,11 +15,8 @@ def tag(name: str, /, *children: object, **attributes: object) -> Markup:
         f' {key.rstrip("_").replace("_", "-")}="{escape(str(value))}"'
         for key, value in attributes.items()
     )
-    return Markup(f"<{opening}>{joined(children)}</{name}>")
-
-
-def joined(parts: Iterable[object]) -> Markup:
-    return Markup().join(part if isinstance(part, Markup) else printable(part) for part in parts)
+    inside = Markup().join(c if isinstance(c, Markup) else printable(c) for c in children)
+    return Markup(f"<{opening}>{inside}</{name}>")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], more: int = 0) -> Markup:

@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from dask_strata.pipelines.summaries import model_summary
 from dask_strata.pipelines.views.distributions import sketch_table
-from dask_strata.pipelines.views.markup import card, facts, joined, table, tag
+from dask_strata.pipelines.views.markup import card, facts, table, tag
 from dask_strata.pipelines.views.text import percent, shown
 from dask_strata.pipelines.views.training import history_charts, model_facts, shard_table
 
@@ -69,7 +69,7 @@ def _few(values: Any) -> Markup:
     """The first three and the last three."""
     values = pd.Series(values).array  # pandas' times print better than NumPy's.
     ends = [*values[:3], "…", *values[-3:]] if len(values) > 7 else values
-    return joined([" | ".join(map(shown, ends))])
+    return Markup(" | ").join(map(shown, ends))
 
 
 def _classifier(model: Any) -> list[Markup]:

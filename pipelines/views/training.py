@@ -1,6 +1,6 @@
 """Training as HTML: its curves, and the live view of a running fit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,15 +32,9 @@ def curves(history: Sequence[Record], title: str) -> list[Curve]:
 
 
 def history_charts(history: Sequence[Record]) -> Markup:
-    def epoch(value: float) -> str:
-        return f"epoch {value:.3g}"
-
-    return gallery(
-        [
-            chart("Loss", curves(history, "Loss"), epoch, "{:.3g}".format),
-            chart("Accuracy", curves(history, "Accuracy"), epoch, percent),
-        ]
-    )
+    epoch = "epoch {:.3g}".format
+    labels: dict[str, Callable[[float], str]] = {"Loss": "{:.3g}".format, "Accuracy": percent}
+    return gallery(chart(title, curves(history, title), epoch, labels[title]) for title in FIGURES)
 
 
 def model_facts(summary: Record) -> dict[str, object]:
