@@ -71,8 +71,11 @@ class _RecodedPiece:
     recoding: Recoding
 
     @property
-    def n_rows(self) -> int:
+    def n_rows(self) -> int | None:
         return self.piece.n_rows
+
+    def rows_by_span(self) -> list[tuple[int, int]]:
+        return self.piece.rows_by_span()
 
     def read(self, wanted: Selection, device: Device) -> Partition:
         positions = self.recoding.schema.find(wanted.schema.names)

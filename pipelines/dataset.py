@@ -5,7 +5,6 @@ Opening lists the files and checks the options. Footers and headers are read on 
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -23,6 +22,7 @@ from dask_strata.pipelines.roles import as_names
 from dask_strata.pipelines.views.hook import HtmlView
 from dask_strata.sources import frames
 from dask_strata.sources.files import File, list_files
+from dask_strata.sources.filters.conditions import Filter
 from dask_strata.sources.formats import Reader
 from dask_strata.sources.memory import open_memory
 from dask_strata.sources.runs import PARTITION_SIZE
@@ -74,7 +74,7 @@ class Dataset(HtmlView):
     def index(self) -> RowFeatureIndex:
         """Which rows have which features. The label of a run of rows is its file.
 
-        For a Dask collection, this may have to compute the length of each partition.
+        Under a filter or for a Dask collection, the rows may have to be read to count them.
         """
         return self._feed.row_features()
 
@@ -123,6 +123,7 @@ def open_dataset(
     data: Any,
     *,
     columns: Iterable[Hashable] | None = None,
+    filters: Sequence[Any] | None = None,
     format: str | None = None,
     **reader_options: Any,
 ) -> Dataset:
@@ -135,6 +136,9 @@ def open_dataset(
         a Dask, NumPy or CuPy array; a SciPy sparse matrix; or a `Dataset`.
     columns
         The columns to keep, in this order. By default, every column of any file.
+    filters
+        The rows to keep: a list of `(column, operator, value)`, all of which must hold, or a list
+        of such lists, any of which must. The columns need not be among `columns`.
     format
         "parquet", "csv", "h5ad" or "scdl". By default, the files' names decide.
     **reader_options
@@ -158,22 +162,28 @@ def open_dataset(
     names = None if columns is None else as_names(columns)
     if names is not None and not names.is_unique:
         raise InvalidValueError(f"columns repeats {listing(names[names.duplicated()].unique())}.")
+    filter = Filter.of(filters)
     if is_paths(data):
         files, reader = _listed(data, format, **reader_options)
-        return Dataset(partial(_feed_of_files, files, reader, names))
+        return Dataset(partial(_feed_of_files, files, reader, names, filter))
     if format is not None or reader_options:
         raise InvalidValueError(
             f"{listing(reader_options or ['format'])} can be set only for files, "
             f"not for a {type(data).__name__}."
         )
     if isinstance(data, Dataset):
-        return data if names is None else Dataset(data._feed.select(names))
-    if dask.is_dask_collection(data):
+        if names is None and filter is None:
+            return data
+        feed = data._feed
+    elif dask.is_dask_collection(data):
         from dask_strata.graphs.io.dask_feeds import feed_of
 
         feed = feed_of(data)
     else:
         feed = SourceFeed(open_memory(data))
+    if filter:
+        filter.check(feed.schema)
+        feed = feed.filtered(filter)
     return Dataset(feed if names is None else feed.select(names))
 
 
@@ -196,6 +206,8 @@ def _listed(
     return files, Reader.of(files, size, options)
 
 
-def _feed_of_files(files: Sequence[File], reader: Reader, names: pd.Index | None) -> Feed:
-    feed = SourceFeed(replace(open_files(files, reader, names), files=files))
+def _feed_of_files(
+    files: Sequence[File], reader: Reader, names: pd.Index | None, filter: Filter | None
+) -> Feed:
+    feed = SourceFeed(open_files(files, reader, names, filter))
     return feed if names is None else feed.select(names)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import dask
@@ -18,7 +18,9 @@ from dask_strata.errors import InvalidValueError
 from dask_strata.graphs.io.feeds import Feed, Inputs, Pass
 from dask_strata.graphs.layers import Layer, constant
 from dask_strata.graphs.private_dask import example_of, untuned
-from dask_strata.partition import Schema, Selection, with_column
+from dask_strata.partition import Schema, Selection, name_index, with_column
+from dask_strata.sources.filters.conditions import Filter
+from dask_strata.sources.filters.rows import kept_rows
 from dask_strata.sources.memory import schema_of
 
 
@@ -46,6 +48,8 @@ class FrameFeed(Feed):
     frame: Any
     #: Attached Dask series, which are the frame's last columns.
     joined: tuple[Hashable, ...] = ()
+    #: Applied once the columns are chosen, so that Dask still reads no others.
+    filters: tuple[Filter, ...] = ()
 
     @cached_property
     def source_schema(self) -> Schema:
@@ -92,11 +96,19 @@ class FrameFeed(Feed):
             with_column, own, values, name, meta=meta, align_dataframes=False,
             enforce_metadata=False,
         )  # fmt: skip
-        return replace(self, frame=frame, chosen=None, joined=(*self.joined, name))
+        return replace(self, frame=frame, chosen=None, filters=(), joined=(*self.joined, name))
+
+    def filtered(self, filter: Filter) -> Self:
+        return replace(self, filters=(*self.filters, filter), counted=[])
 
     def _chosen_frame(self) -> Any:
         names = self.selection.schema.names
-        return self.frame if names.equals(self.source_schema.names) else self.frame[list(names)]
+        tested = [name for filter in self.filters for name in filter.names]
+        frame = _with_columns(self.frame, name_index(dict.fromkeys([*names, *tested])))
+        for filter in self.filters:
+            keep = partial(kept_rows, filter=filter)
+            frame = frame.map_partitions(keep, meta=example_of(frame), enforce_metadata=False)
+        return _with_columns(frame, names)
 
     def _wanted(self) -> Selection:
         schema = self.selection.schema
@@ -116,6 +128,10 @@ class FrameFeed(Feed):
         )
 
 
+def _with_columns(frame: Any, names: pd.Index) -> Any:
+    return frame if names.equals(name_index(frame.columns)) else frame[list(names)]
+
+
 def _apply(frame: Any, shared: Pass) -> Any:
     return shared(frame, 0, None, ())
 
@@ -126,6 +142,8 @@ class ArrayFeed(Feed):
 
     gives_arrays = True
     array: Any
+    #: Whether the rows were numbered before a filter made their number unknown.
+    was_numbered: bool = False
 
     @cached_property
     def source_schema(self) -> Schema:
@@ -142,6 +160,16 @@ class ArrayFeed(Feed):
     @property
     def known_row_counts(self) -> list[int] | None:
         return None if np.isnan(self.array.shape[0]) else list(self.array.chunks[0])
+
+    @property
+    def numbers_rows(self) -> bool:
+        return self.was_numbered or super().numbers_rows
+
+    def filtered(self, filter: Filter) -> Self:
+        chunks = ((np.nan,) * self.npartitions, *self.array.chunks[1:])
+        keep = partial(kept_rows, filter=filter)
+        array = self.array.map_blocks(keep, chunks=chunks, meta=self.example)
+        return replace(self, array=array, was_numbered=self.numbers_rows, counted=[])
 
     def attach(self, name: Hashable, values: Any) -> Self:
         if dask.is_dask_collection(values) and hasattr(values, "chunks") and values.ndim == 1:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any, ClassVar, Self
 
 import dask
@@ -23,11 +24,13 @@ from dask_strata.device import gpu_memory_advice, on_gpu
 from dask_strata.errors import InvalidValueError
 from dask_strata.graphs import run
 from dask_strata.graphs.layers import Layer, constant, literal, stack
-from dask_strata.index.row_features import RowFeatureIndex
+from dask_strata.index.row_features import RowFeatureIndex, narrowed
 from dask_strata.partition import Partition, Schema, Selection
 from dask_strata.sources import frames
 from dask_strata.sources.base import Piece, Source
 from dask_strata.sources.files import File, any_within
+from dask_strata.sources.filters.conditions import Filter
+from dask_strata.sources.filters.rows import filtered
 from dask_strata.sources.memory import MemoryPiece
 
 _ADVICE = "Lower partition_size in open_dataset, or give a Dask collection smaller partitions."
@@ -51,10 +54,11 @@ class Pass:
     wanted: Selection
     attached: tuple[Hashable, ...]
     device_setting: str
+    source_on_gpu: bool
 
     def __call__(self, data: Any, number: int, start: int | None, values: Sequence[Any]) -> Any:
         piece: Piece = MemoryPiece(data) if hasattr(type(data), "ndim") else data
-        on_device = isinstance(piece, MemoryPiece) and on_gpu(piece.data)
+        on_device = self.source_on_gpu or on_gpu(data)
         device = run.task_device(self.device_setting, data_on_gpu=on_device)
         with reusing_memory(), gpu_memory_advice(_ADVICE) if device == "cuda" else nullcontext():
             partition = replace(piece.read(self.wanted, device), number=number, device=device)
@@ -75,6 +79,8 @@ class Feed(ABC):
     #: None chooses every column.
     chosen: pd.Index | None = None
     attached: tuple[tuple[Schema, Inputs], ...] = ()
+    #: What counting the rows found. Feeds of the same rows share it, so they are counted once.
+    counted: list[Any] = field(default_factory=list)
 
     @property
     @abstractmethod
@@ -97,15 +103,29 @@ class Feed(ABC):
 
     def row_counts(self) -> list[int]:
         """The rows of each partition, counted with as few columns as possible if need be."""
+        return self.known_row_counts or [sum(n for _, n in own) for own in self._rows_by_span()]
+
+    def _rows_by_span(self) -> list[list[tuple[int, int]]]:
+        if not self.counted:
+            self.counted[:] = run.compute(self._count_layer())
+        return self.counted
+
+    def _count_layer(self) -> Layer:
         bare = replace(self, chosen=self.source_schema.names[:1], attached=())
-        return self.known_row_counts or run.compute(bare.map("count_rows", _n_rows))
+        return bare.map("count_rows", _as_one_span)
 
     def row_features(self) -> RowFeatureIndex:
         """Which rows have which of the chosen features."""
         features = self.schema.names[self.schema.is_feature]
-        if self.source and self.source.index is not None:
-            return self.source.index.select(features)
-        return RowFeatureIndex().append(sum(self.row_counts()), features)
+        if not self.source or (index := self.source.index) is None:
+            return RowFeatureIndex().append(sum(self.row_counts()), features)
+        if self.known_row_counts is None:
+            index = narrowed(index, chain.from_iterable(self._rows_by_span()))
+        return index.select(features)
+
+    @abstractmethod
+    def filtered(self, filter: Filter) -> Self:
+        """Only the rows that a checked `filter` keeps. Nothing may be attached yet."""
 
     @property
     def empty_index(self) -> pd.Index:
@@ -124,13 +144,13 @@ class Feed(ABC):
         """Each partition's piece, frame or matrix, and the columns to take from it."""
 
     @property
-    def _numbers_rows(self) -> bool:
+    def numbers_rows(self) -> bool:
         """Whether rows are numbered from 0, for want of an index of their own."""
         return self.known_row_counts is not None
 
-    def _starts(self) -> Sequence[int | None]:
+    def _starts(self, counting: bool = True) -> Sequence[int | None]:
         """The number of each partition's first row, or None to keep the data's own index."""
-        if not self._numbers_rows:
+        if not self.numbers_rows or not (counting or self.known_row_counts):
             return [None] * self.npartitions
         return [0, *np.cumsum(self.row_counts()[:-1], dtype=np.int64).tolist()]
 
@@ -175,16 +195,23 @@ class Feed(ABC):
         column = Schema.of_columns([name], [dtype], is_feature=False)
         return replace(self, attached=(*self.attached, (column, values)))
 
-    def map(self, stage: str, function: Callable[..., Any], *args: Any) -> Layer:
-        """A layer of `function(partition, *args)`. Building it reads no data."""
+    def map(
+        self, stage: str, function: Callable[..., Any], *args: Any, numbered: bool = False
+    ) -> Layer:
+        """A layer of `function(partition, *args)`.
+
+        Building it reads no data, unless rows that a filter keeps have to be `numbered`.
+        """
         inputs, wanted = self._inputs()
         shared = self._pass(function, args, wanted)
         extras = [values for _, values in self.attached]
-        token = tokenize(inputs.token, [values.token for values in extras], shared)
+        token = tokenize(inputs.token, [values.token for values in extras], shared, numbered)
         settings = constant(f"{stage}_settings", token, shared)
         calls = (
             (Pass.__call__, settings.ref(), item, i, start, List(*(v.items[i] for v in extras)))
-            for i, (item, start) in enumerate(zip(inputs.items, self._starts(), strict=True))
+            for i, (item, start) in enumerate(
+                zip(inputs.items, self._starts(numbered), strict=True)
+            )
         )
         below = [settings, *inputs.below, *(layer for v in extras for layer in v.below)]
         return stack(stage, token, calls, below)
@@ -211,7 +238,7 @@ class Feed(ABC):
 
         from dask_strata.graphs.private_dask import guarded
 
-        layer = self.map(stage, function, *args)
+        layer = self.map(stage, function, *args, numbered=True)
         frame = dd.from_graph(dict(layer.graph), meta, self.divisions, layer.keys, stage)
         return guarded(frame, partial(any_within, self.files)) if self.files else frame
 
@@ -222,13 +249,13 @@ class Feed(ABC):
 
     @property
     def divisions(self) -> tuple[Any, ...]:
-        if self._numbers_rows and all(counts := self.row_counts()):
+        if self.numbers_rows and all(counts := self.row_counts()):
             return (*self._starts(), sum(counts) - 1)
         return (None,) * (self.npartitions + 1)
 
     def _pass(self, function: Callable[..., Any], args: tuple[Any, ...], wanted: Selection) -> Pass:
         names = tuple(schema.names[0] for schema, _ in self.attached)
-        return Pass(function, args, wanted, names, run.device_setting())
+        return Pass(function, args, wanted, names, run.device_setting(), on_gpu(self.example))
 
 
 @dataclass(frozen=True, eq=False)
@@ -250,15 +277,24 @@ class SourceFeed(Feed):
         return self.source.example
 
     @property
-    def known_row_counts(self) -> list[int]:
-        return [piece.n_rows for piece in self.source.pieces]
+    def known_row_counts(self) -> list[int] | None:
+        counts = [piece.n_rows for piece in self.source.pieces]
+        return [count for count in counts if count is not None] or None
+
+    def _count_layer(self) -> Layer:
+        calls = ((_rows_by_span, literal(piece)) for piece in self.source.pieces)
+        return stack("count_rows", self.source.token, calls)
+
+    def filtered(self, filter: Filter) -> Self:
+        source = filtered(self.source, filter, tokenize(self.source.token, filter))
+        return replace(self, source=source, counted=[])
 
     def _inputs(self) -> tuple[Inputs, Selection]:
         pieces = [literal(piece) for piece in self.source.pieces]
         return Inputs(pieces, (), self.source.token), self.selection
 
     @property
-    def _numbers_rows(self) -> bool:
+    def numbers_rows(self) -> bool:
         return not self.source.indexed
 
 
@@ -274,5 +310,9 @@ def _over_pieces(
         return function(partitions, len(read.wanted.schema), *args)
 
 
-def _n_rows(partition: Partition) -> int:
-    return partition.n_rows
+def _as_one_span(partition: Partition) -> list[tuple[int, int]]:
+    return [(0, partition.n_rows)]
+
+
+def _rows_by_span(piece: Piece) -> list[tuple[int, int]]:
+    return piece.rows_by_span()

@@ -1,6 +1,7 @@
 """Footers and headers are read in parallel, and reduced to one catalog as a tree."""
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import replace
 
 from dask.tokenize import tokenize
 
@@ -9,6 +10,8 @@ from dask_strata.graphs.layers import Layer, literal, stack, tree
 from dask_strata.sources.base import Source
 from dask_strata.sources.catalog import Catalog
 from dask_strata.sources.files import File
+from dask_strata.sources.filters.conditions import Filter
+from dask_strata.sources.filters.skipping import files_to_open
 from dask_strata.sources.formats import Reader
 
 # A local footer takes less time than a task's round trip. Any other header takes more.
@@ -17,16 +20,33 @@ _HEADERS_A_TASK = 4
 
 
 def open_files(
-    files: Sequence[File], reader: Reader, columns: Collection[Hashable] | None = None
+    files: Sequence[File],
+    reader: Reader,
+    columns: Collection[Hashable] | None = None,
+    filter: Filter | None = None,
 ) -> Source:
-    """The source that `files` make, of which only `columns` will be read."""
-    token = _token(files, reader)
-    if len(files) <= _LOCAL_FOOTERS_A_TASK and all(map(_is_quick, files)):
-        catalog = reader.catalog(files)
-    else:
-        [catalog] = run.compute(catalog_layer(files, reader))
+    """The source that `files` make, of which only `columns` and the filter's will be read."""
+    tested = tuple(filter.names) if filter else ()
+    reader = replace(reader, tested=tested)
+    wanted = None if columns is None else {*columns, *tested}
+    opened = (files_to_open(files, filter) or files[:1]) if filter else files
+    catalog = _catalog(opened, reader)
+    if len(opened) < len(files):
+        # A file's own column wins over its folder's, and a named column may be in skipped files.
+        folders = {name for file in files for name, *_ in file.hive}.intersection(tested)
+        named = [*(wanted or tested), *(name for name in reader.csv_options.dtype or () if name)]
+        if not (catalog.has(named) and all(map(catalog.from_folders, folders))):
+            opened, catalog = files, _catalog(files, reader)
     reader.check(catalog)
-    return catalog.source(token, reader.partition_size, columns)
+    token = tokenize(_token(opened, reader), filter) if filter else _token(files, reader)
+    return replace(catalog.source(token, reader.partition_size, wanted, filter), files=files)
+
+
+def _catalog(files: Sequence[File], reader: Reader) -> Catalog:
+    if len(files) <= _LOCAL_FOOTERS_A_TASK and all(map(_is_quick, files)):
+        return reader.catalog(files)
+    catalog: Catalog = run.compute(catalog_layer(files, reader))[0]
+    return catalog
 
 
 def catalog_layer(files: Sequence[File], reader: Reader) -> Layer:

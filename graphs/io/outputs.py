@@ -20,7 +20,7 @@ def lazy_array(feed: Feed, layer: Layer, meta: Any) -> Any:
     from dask.highlevelgraph import HighLevelGraph
     from dask.task_spec import Alias
 
-    rows = tuple(feed.known_row_counts or (np.nan,) * layer.size)
+    rows = tuple(feed.row_counts()) if feed.source or feed.numbers_rows else (np.nan,) * layer.size
     stage, _, token = layer.name.rpartition("-")
     name, rest = f"{stage}_block-{token}", (0,) * (meta.ndim - 1)
     blocks = {(name, i, *rest): Alias((name, i, *rest), key) for i, key in enumerate(layer.keys)}

@@ -34,10 +34,13 @@ def results_folder(path: str, feed: Feed) -> Iterator[str]:
 
 def write_parts(feed: Feed, folder: str, prefix: str = "part") -> int:
     """Write frames as Parquet or sparse matrices as h5ad, and count the rows."""
-    if feed.schema.in_matrix.any():
+    # An h5ad file names its rows by their numbers.
+    if is_h5ad := bool(feed.schema.in_matrix.any()):
         require("anndata")
     # The folder's name is new each time, so no earlier result can stand in for this one.
-    layer = feed.map("write", _write_part, list(feed.schema.names), folder, prefix)
+    layer = feed.map(
+        "write", _write_part, list(feed.schema.names), folder, prefix, numbered=is_h5ad
+    )
     storage.write_file(f"{folder}/{OPEN}", b"")
     try:
         # Dask's own threads would write on after a failure, into a folder that is being removed.

@@ -277,3 +277,13 @@ class RowFeatureIndex:
                     )
         stops = np.frombuffer(self._stops, np.int64)
         return np.searchsorted(stops, wanted.astype(np.int64, copy=False), side="right")
+
+
+def narrowed(index: RowFeatureIndex, counts: Iterable[tuple[int, int]]) -> RowFeatureIndex:
+    """`index` with fewer rows. Each pair is a row, and a number of rows that its run keeps."""
+    pairs = np.array([pair for pair in counts if pair[1]], np.int64).reshape(-1, 2)
+    kept, result = np.zeros(len(index._stops), np.int64), RowFeatureIndex()
+    np.add.at(kept, index._runs_of(pairs[:, 0]), pairs[:, 1])
+    for n_rows, (_, set_id, label) in zip(kept.tolist(), index._each_run(), strict=True):
+        result._add(n_rows, index._sets[set_id] if n_rows else None, label)
+    return result

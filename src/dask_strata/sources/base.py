@@ -14,7 +14,13 @@ class Piece(Protocol):
     """A small, picklable recipe for one partition."""
 
     @property
-    def n_rows(self) -> int: ...
+    def n_rows(self) -> int | None:
+        """None under a filter, where only reading can tell."""
+        ...
+
+    def rows_by_span(self) -> list[tuple[int, int]]:
+        """For each span, a row of the source's index that lies in it, and its number of rows."""
+        ...
 
     def read(self, wanted: Selection, device: Device) -> Partition:
         """Read those of the wanted columns that these rows have, in the schema's dtypes."""
@@ -35,7 +41,7 @@ class Source:
     #: How many reads fetch a column, if it is dense, on the host, and costs only its own share.
     column_reads: int | None = None
     #: Which rows have which features, or None if all have all. It may know more features than the
-    #: schema does, so a source that is derived from another, row for row, passes it on as it is.
+    #: schema does, and more rows than a filter keeps, so a derived source passes it on as it is.
     index: RowFeatureIndex | None = None
     #: The files that the pieces read, which no output may harm.
     files: Sequence[File] = ()

@@ -22,6 +22,9 @@ from dask_strata.partition import Schema, name_index
 from dask_strata.sources.base import Source
 from dask_strata.sources.csv import inference
 from dask_strata.sources.csv.reader import Records
+from dask_strata.sources.filters.conditions import Filter
+from dask_strata.sources.filters.rows import filtered
+from dask_strata.sources.filters.skipping import spans_to_read
 from dask_strata.sources.parquet import RowGroups
 from dask_strata.sources.pieces import FilePiece, PlacedSpan, Placement, Widened
 from dask_strata.sources.runs import FileRun, MatrixType, Span
@@ -96,19 +99,38 @@ class Catalog:
         return self.column_sets.setdefault(column_set, len(self.column_sets))
 
     def source(
-        self, token: str, partition_size: int, wanted: Collection[Hashable] | None = None
+        self,
+        token: str,
+        partition_size: int,
+        wanted: Collection[Hashable] | None,
+        filter: Filter | None,
     ) -> Source:
         """The files as one source. Only the `wanted` columns must agree in their types."""
         united = self._settled(wanted)
         schema, widened = united._schema(wanted)
         for message in self._cautions(wanted):
             warnings.warn(message, stacklevel=2)
-        groups = _batched(list(united._placed(schema)), partition_size)
+        all_spans = list(united._placed(schema))
+        if filter:
+            filter.check(
+                schema, {n for n, seen in united.types.items() if all(k.empty for k in seen)}
+            )
+            all_spans = spans_to_read(all_spans, filter, schema)
+        groups = _batched(all_spans, partition_size)
         pieces = [FilePiece(group, widened) for group in groups]
         spans = [placed.span for group in groups for placed in group]
         columnar = all(isinstance(span, RowGroups) and span.file.is_local for span in spans)
         reads = len(spans) if columnar else None
-        return Source(schema, pieces, token, column_reads=reads, index=self.index)
+        source = Source(schema, pieces, token, column_reads=reads, index=self.index)
+        return filtered(source, filter, token) if filter else source
+
+    def has(self, names: Iterable[Hashable]) -> bool:
+        """Whether some file has each of these columns."""
+        return all(name in self.types or name in self.index.features for name in names)
+
+    def from_folders(self, name: Hashable) -> bool:
+        """Whether every file takes this column from its hive folders, and has none of its own."""
+        return all(any(name == n for n, *_ in spans[0].file.hive) for _, spans in self.runs)
 
     def _cautions(self, wanted: Collection[Hashable] | None) -> Iterator[str]:
         """Where the files are read in a way that their writer may not have meant."""
@@ -205,7 +227,7 @@ class Catalog:
                     annotations = Placement.of(schema.positions(column_sets[number].columns))
                     is_matrix = column_sets[number].is_matrix
                     placements[number] = (annotations, features) if is_matrix else (features, None)
-                yield PlacedSpan(span, *placements[number])
+                yield PlacedSpan(span, *placements[number], row)
                 row += span.n_rows
         if not row:
             yield PlacedSpan(self.runs[0][1][0], Placement.of(np.empty(0, np.int64)), None)

@@ -1,6 +1,6 @@
 """The reader of each format, and the options that each takes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -29,6 +29,8 @@ class Reader:
     csv_options: CsvOptions
     layer: str = "X"
     feature_names: str | None = None
+    #: The columns that a filter tests, whose statistics are kept.
+    tested: tuple[Hashable, ...] = ()
 
     @classmethod
     def of(cls, files: Sequence[File], partition_size: int, options: Mapping[str, Any]) -> Self:
@@ -44,7 +46,7 @@ class Reader:
             require("h5py")
         of_csv = {name: value for name, value in options.items() if name in CSV_OPTIONS}
         others = {k: text(k, v) for k, v in options.items() if k not in of_csv and v is not None}
-        return cls(partition_size, CsvOptions.of(of_csv), **others)
+        return cls(partition_size, CsvOptions.of(of_csv), tested=(), **others)
 
     def catalog(self, files: Sequence[File]) -> Catalog:
         return Catalog.of(run for file in files for run in self._runs(file))
@@ -65,4 +67,4 @@ class Reader:
                 return h5ad.read_runs(file, self.partition_size, self.layer, self.feature_names)
             if file.format == "scdl":
                 return scdl.read_runs(file, self.partition_size, self.feature_names)
-            return parquet.read_runs(file, self.partition_size)
+            return parquet.read_runs(file, self.partition_size, self.tested)

@@ -31,6 +31,9 @@ class MemoryPiece:
     def n_rows(self) -> int:
         return int(self.data.shape[0])
 
+    def rows_by_span(self) -> list[tuple[int, int]]:
+        return [(0, self.n_rows)]
+
     def read(self, wanted: Selection, device: Device) -> Partition:
         local = np.flatnonzero(wanted.slots >= 0)
         positions = wanted.slots[local]

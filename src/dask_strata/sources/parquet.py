@@ -1,35 +1,69 @@
 """Parquet: runs from the footer alone, and spans of whole row groups."""
 
+import datetime as dt
+import logging
 import re
 import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from functools import lru_cache
-from typing import Any
+from itertools import compress
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dask_strata.columns.widening import ColumnType, plain_type
+from dask_strata.columns.ragged import Flags, offsets_of
+from dask_strata.columns.widening import TEXT, ColumnType, plain_type
 from dask_strata.sources.files import File
-from dask_strata.sources.runs import FileRun, check_unique, table_run
+from dask_strata.sources.runs import Bounds, FileRun, check_unique, table_run
+
+logger = logging.getLogger(__name__)
 
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 _BYTES_OF_A_TEXT = 16
+#: The types whose statistics pyarrow gives exactly, and the class that it gives them in.
+_EXACT_STATISTICS = (
+    (pa.types.is_integer, int),
+    (pa.types.is_boolean, bool),
+    (pa.types.is_floating, float),
+    (pa.types.is_decimal, Decimal),
+    (pa.types.is_timestamp, dt.datetime),
+    (pa.types.is_date32, dt.date),
+    (TEXT.equals, str),
+)
 
 
 @dataclass(frozen=True)
 class RowGroups:
     file: File
-    groups: range
+    groups: Sequence[int]
     n_rows: int
     n_bytes: int
-    #: A named pandas index that only counts, which pandas stores as metadata alone.
-    counted: Mapping[str, range]
+    #: A named pandas index that only counts, which pandas stores as metadata alone. By group.
+    counted: Mapping[str, Sequence[range]]
     #: The footer's size and checksum, which show a rewrite on any file system.
     footer: tuple[int, int]
     threaded: bool = False
+    #: Each group's rows, and the bounds of a filter's columns, until `keeping` has used them.
+    sizes: Sequence[int] = ()
+    bounds: Mapping[str, Bounds] = field(default_factory=dict)
+
+    def keeping(self, flags: Flags) -> Self:
+        """Only the flagged groups. A single flag stands for all."""
+        span = replace(self, sizes=(), bounds={})
+        if flags.all():
+            return span
+        n_rows = sum(compress(self.sizes, flags))
+        return replace(
+            span,
+            groups=list(compress(self.groups, flags)),
+            n_rows=n_rows,
+            n_bytes=self.n_bytes * n_rows // self.n_rows,
+            counted={name: list(compress(own, flags)) for name, own in self.counted.items()},
+        )
 
     def read_table(self, names: Sequence[str]) -> Mapping[str, pa.ChunkedArray]:
         stored = [name for name in names if name not in self.counted]
@@ -39,8 +73,8 @@ class RowGroups:
             parquet = _parquet(self.file, stream)
             table = parquet.read_row_groups(self.groups, columns=stored, use_threads=self.threaded)
         counted = {
-            name: pa.chunked_array([np.arange(r.start, r.stop, r.step, dtype=np.int64)])
-            for name, r in self.counted.items()
+            name: pa.chunked_array([np.arange(r.start, r.stop, r.step) for r in own], pa.int64())
+            for name, own in self.counted.items()
         }
         return dict(zip(table.column_names, table.columns, strict=True)) | counted
 
@@ -65,7 +99,8 @@ def _footer(file: File, stream: Any, size: int) -> tuple[int, int]:
     return size, zlib.crc32(stream.read(size))
 
 
-def read_runs(file: File, partition_size: int) -> list[FileRun]:
+def read_runs(file: File, partition_size: int, tested: Collection[Hashable] = ()) -> list[FileRun]:
+    """The spans carry the bounds of the `tested` columns."""
     with _stream(file) as stream:
         parquet = _parquet(file, stream)
         footer, schema = parquet.metadata, parquet.schema_arrow
@@ -75,20 +110,26 @@ def read_runs(file: File, partition_size: int) -> list[FileRun]:
     check_unique(file, names)
     groups = [footer.row_group(i) for i in range(footer.num_row_groups)]
     filled = [group for group in groups if group.num_rows]
-    columns, leaf, row_bytes = {}, 0, 0
+    columns, leaves, leaf, row_bytes = {}, {}, 0, 0
     for name, stored in zip(names, schema.types, strict=True):
         kind, n_leaves, n_bytes = _described(stored)
         if not _UNNAMED_INDEX.fullmatch(name):
             columns[name] = _column_type(kind, filled, leaf)
+            if name in tested and not getattr(kind, "storage_type", kind).num_fields:
+                leaves[name] = leaf
         leaf, row_bytes = leaf + n_leaves, row_bytes + n_bytes
     counted = _counted(schema, sum(group.num_rows for group in groups))
     columns |= dict.fromkeys(counted, ColumnType(pa.int64(), nulls=False))
     file = file.holding(columns)
-    spans, row = [], 0
+    spans, starts = [], offsets_of([group.num_rows for group in groups]).tolist()
     for chosen, n_rows, n_bytes in _ranges(groups, row_bytes, partition_size):
-        own = {name: values[row : row + n_rows] for name, values in counted.items()}
-        spans.append(RowGroups(file, chosen, n_rows, n_bytes, own, stamp))
-        row += n_rows
+        own = {n: [rows[starts[i] : starts[i + 1]] for i in chosen] for n, rows in counted.items()}
+        span = RowGroups(file, chosen, n_rows, n_bytes, own, stamp)
+        if leaves and n_rows:
+            part = groups[chosen.start : chosen.stop]
+            bounds = {name: _bounds(columns[name].type, part, at) for name, at in leaves.items()}
+            span = replace(span, sizes=[group.num_rows for group in part], bounds=bounds)
+        spans.append(span)
     return [table_run(file, columns, spans)]
 
 
@@ -129,6 +170,32 @@ def _column_type(kind: pa.DataType, groups: Sequence[Any], leaf: int) -> ColumnT
     filled = [s for s, group in zip(known, groups, strict=True) if _null_count(s) != group.num_rows]
     negative = any(s is None or not s.has_min_max or s.min_raw < 0 for s in filled)
     return ColumnType(kind, nulls, negative)
+
+
+def _bounds(kind: pa.DataType, groups: Sequence[Any], leaf: int) -> Bounds:
+    known = [group.column(leaf).statistics for group in groups]
+    nulls = [_null_count(statistics) for statistics in known]
+    exact = next((class_ for test, class_ in _EXACT_STATISTICS if test(kind)), ())
+    try:
+        ends = [
+            getattr(each, end) if exact and each is not None and each.has_min_max else None
+            for end in ("min", "max")
+            for each in known
+        ]
+        values = pa.array([end if isinstance(end, exact) else None for end in ends], kind)
+    except (pa.ArrowException, ValueError, OverflowError) as error:
+        # Such as text that was cut short within a letter, or a year past 9999.
+        logger.info(
+            "The statistics of %s are not used: %s", groups[0].column(leaf).path_in_schema, error
+        )
+        values = pa.nulls(2 * len(groups), kind)
+    # NaN and NaT are missing, but are not counted as nulls.
+    uncounted = pa.types.is_floating(kind) or pa.types.is_temporal(kind)
+    return Bounds(
+        pa.chunked_array([values]),
+        np.array([count != group.num_rows for count, group in zip(nulls, groups, strict=True)]),
+        np.array([uncounted or count != 0 for count in nulls]),
+    )
 
 
 def _null_count(statistics: Any) -> int | None:

@@ -48,6 +48,8 @@ class PlacedSpan:
     span: Span
     columns: Placement
     matrix: Placement | None
+    #: The number of its first row in the row feature index.
+    row: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +62,9 @@ class FilePiece:
     @property
     def n_rows(self) -> int:
         return sum(placed.span.n_rows for placed in self.spans)
+
+    def rows_by_span(self) -> list[tuple[int, int]]:
+        return [(placed.row, placed.span.n_rows) for placed in self.spans]
 
     def read(self, wanted: Selection, device: Device) -> Partition:
         if device == "cuda" and (on_device := self._on_gpu(wanted)):
@@ -83,7 +88,7 @@ class FilePiece:
     def _on_gpu(self, wanted: Selection) -> Partition | None:
         """The partition read by cuDF, if it is one span of Parquet that needs no widening."""
         [placed, *others] = self.spans
-        if others or not isinstance(placed.span, RowGroups):
+        if others or not placed.span.n_rows or not isinstance(placed.span, RowGroups):
             return None
         positions = np.fromiter(placed.columns.wanted(wanted).values(), np.int64)
         schema = wanted.schema.take(positions)

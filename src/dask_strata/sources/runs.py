@@ -12,6 +12,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import pyarrow as pa
 
+from dask_strata.columns.ragged import Flags
 from dask_strata.columns.widening import TEXT, ColumnType
 from dask_strata.errors import InvalidValueError, listing
 from dask_strata.index.feature_set import FeatureSet
@@ -44,6 +45,16 @@ class MatrixSpan(Span, Protocol):
     def read_matrix(self, local: Positions | None) -> Any:
         """These columns, in ascending order, or all. Sparse if it is stored so."""
         ...
+
+
+@dataclass(frozen=True, eq=False)
+class Bounds:
+    """What a footer proves of one column in each of some parts, such as row groups."""
+
+    #: Each part's lower bound, and then each part's upper bound. Null or NaN where unknown.
+    ends: pa.ChunkedArray
+    may_be_present: Flags
+    may_be_missing: Flags
 
 
 @dataclass(frozen=True)
