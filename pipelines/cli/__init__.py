@@ -71,6 +71,7 @@ def _time_limit(default: float) -> click.Option:
 FILES = (
     click.Argument(["files"], nargs=-1, required=True),
     _option("--format", "NAME", "The files' format, if their names do not tell it."),
+    _option("--filter filters", "TEST", "Only such rows: 'month >= 7'. Repeatable.", multiple=True),
     _option("--option options", "KEY=VALUE", "A reader's option. Repeatable.", multiple=True),
 )
 MODEL = click.Argument(["model"])

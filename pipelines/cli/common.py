@@ -19,6 +19,7 @@ from dask_strata.pipelines.clusters.session import Session
 from dask_strata.pipelines.dataset import Dataset, open_dataset
 from dask_strata.pipelines.plain import to_json, typed
 from dask_strata.pipelines.views.text import printable, shown
+from dask_strata.sources.filters.text import condition_of
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def execute(command: Callable[..., Result], as_json: bool, arguments: dict[str, 
     # Whatever is printed on the way is no part of the result.
     with progress.on_console(), redirect_stdout(sys.stderr), _plain_warnings(), session:
         if "files" in arguments:
-            source = [arguments.pop(name) for name in ("files", "format", "options")]
+            source = [arguments.pop(name) for name in ("files", "format", "filters", "options")]
             arguments["data"] = _open(*source)
             session.join()
         result = command(session, **arguments)
@@ -67,13 +68,19 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     print("Warning:", printable(" ".join(str(message).split())), file=sys.stderr)
 
 
-def _open(files: Sequence[str], format: str | None, options: Sequence[str]) -> Dataset:
+def _open(
+    files: Sequence[str], format: str | None, filters: Sequence[str], options: Sequence[str]
+) -> Dataset:
     settings = {}
     for option in options:
         key, equals, value = option.partition("=")
         if not equals or key in ("data", "columns", "format"):
             raise InvalidValueError(f"--option takes a reader's KEY=VALUE, not {option!r}.")
         settings[key] = typed(key, value)
+    if filters:
+        if "filters" in settings:
+            raise InvalidValueError("Give either --filter or --option filters=, not both.")
+        settings["filters"] = [condition_of(text) for text in filters]
     return open_dataset(list(files), format=format, **settings)
 
 

@@ -1,7 +1,7 @@
 """A job's files as datasets, and the counts that a run keeps of them."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 from typing import Self
@@ -14,6 +14,7 @@ from dask_strata.pipelines.dataset import Dataset, feed_for, open_dataset
 from dask_strata.pipelines.jobs.spec import JobSpec
 from dask_strata.pipelines.sketching import Sketch, narrowed, sketch
 from dask_strata.sources.files import File, any_within, list_files
+from dask_strata.sources.filters.conditions import Filter
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +65,9 @@ def job_files(job: JobSpec) -> list[File]:
 
 def open_files(job: JobSpec, files: Sequence[File], *, whole: bool) -> Dataset:
     """The job's columns of `files`. Unless they are the `whole` source, some may be absent."""
-    data = open_dataset(files, **job.reader)
+    filter = Filter.of(job.reader.get("filters"))
+    options = {**job.reader, "filters": filter and replace(filter, strict=whole)}
+    data = open_dataset(files, **options)
     schema = feed_for(data).schema
     if whole:
         schema.positions([*job.carried, *(job.columns or ())])

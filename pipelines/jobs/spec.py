@@ -14,6 +14,8 @@ from dask_strata.pipelines.plain import typed
 from dask_strata.pipelines.settings import Section, Texts, read_settings
 from dask_strata.sketches.merging import MAX_EPS, MIN_EPS
 from dask_strata.sketches.transforms.bins import MOST_BINS
+from dask_strata.sources.filters.conditions import Filter
+from dask_strata.sources.filters.text import filters_of
 
 Text = Annotated[str, Field(min_length=1)]
 
@@ -75,7 +77,11 @@ class JobSpec(Section):
     def _typed_options(cls, options: dict[str, Any]) -> dict[str, Any]:
         if wrong := options.keys() & {"data", "columns"}:
             raise ValueError(f"{listing(wrong)} is not a reader's option.")
-        return _typed(options)
+        options = _typed(options)
+        if "filters" in options:
+            options["filters"] = filters_of(options["filters"])
+            Filter.of(options["filters"])
+        return options
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 import dask_strata as ds
 from dask_strata.sources import parquet
+from dask_strata.sources.filters.text import condition_of, filters_of
 
 COMPARE = {
     "==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le, ">": operator.gt,
@@ -328,3 +329,34 @@ def test_every_stage_sees_only_the_kept_rows(tmp_path, kind):
     assert model.classes_.tolist() == ["down", "up"]
     assert model.predict(data).compute().index.equals(codes.index)
     assert model.predict_proba(data).compute().shape == (len(kept), 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("month>=7", ["month", ">=", "7"]),
+        (" time in air < -1.5 ", ["time in air", "<", "-1.5"]),
+        ("name = O'Hare, IL", ["name", "=", "O'Hare, IL"]),
+        ("'a=b' != \"null\"", ["a=b", "!=", "null"]),
+        ("origin in JFK, LGA", ["origin", "in", ["JFK", "LGA"]]),
+        ("tag NOT IN ('a,b', 'c=d', 7)", ["tag", "not in", ["a,b", "c=d", "7"]]),
+        ("delay is not null", ["delay", "is not", None]),
+    ],
+)
+def test_conditions_as_they_are_typed(text, expected):
+    assert condition_of(text) == expected
+
+
+@pytest.mark.parametrize(
+    "text", ["month", "x => 1", "x <> 1", "a == 1 or a == 2", "x == null", "x is 3", "x in a,,b"]
+)
+def test_text_that_is_not_one_condition_is_refused(text):
+    with pytest.raises(ds.StrataError, match="not one condition"):
+        condition_of(text)
+
+
+def test_a_job_file_may_mix_texts_and_triples():
+    a, b, c = ["a", ">", "1"], ["b", "in", ["x"]], ["c", "is", None]
+    assert filters_of("a > 1") == [a]
+    assert filters_of(["a > 1", b, ["c", "is", "null"]]) == [a, b, c]
+    assert filters_of([["a > 1", "b in x", "c is null"], [a]]) == [[a, b, c], [a]]
