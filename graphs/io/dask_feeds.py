@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import Any, Self
 
 import dask
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 from dask.core import flatten
@@ -35,8 +36,8 @@ def feed_of(collection: Any) -> Feed:
     return ArrayFeed(collection)
 
 
-def _inputs_of(collection: Any, graph: Any) -> Inputs:
-    keys = list(flatten(collection.__dask_keys__()))
+def _inputs_of(collection: Any) -> Inputs:
+    graph, keys = collection.__dask_graph__(), list(flatten(collection.__dask_keys__()))
     name = keys[0][0]
     if not isinstance(graph, HighLevelGraph) or name not in graph.layers:
         graph = HighLevelGraph({name: dict(graph)}, {name: set()})
@@ -76,8 +77,6 @@ class FrameFeed(Feed):
         return self._chosen_frame().copy()
 
     def attach(self, name: Hashable, values: Any) -> Self:
-        import dask.dataframe as dd
-
         if not dask.is_dask_collection(values) or values.npartitions != self.npartitions:
             return super().attach(name, values)
         if not hasattr(values, "divisions"):
@@ -111,13 +110,11 @@ class FrameFeed(Feed):
         return _with_columns(frame, names)
 
     def _wanted(self) -> Selection:
-        schema = self.selection.schema
-        return Selection(schema, np.arange(len(schema)))
+        return Selection(self.selection.schema, np.arange(len(self.selection.schema)))
 
     def _inputs(self) -> tuple[Inputs, Selection]:
         # Tuned, two passes over different columns would differ in their partitions.
-        frame = untuned(self._chosen_frame())
-        return _inputs_of(frame, frame.__dask_graph__()), self._wanted()
+        return _inputs_of(untuned(self._chosen_frame())), self._wanted()
 
     def map_frames(self, stage: str, function: Callable[..., Any], meta: Any, *args: Any) -> Any:
         # Built on the frame's own expression, the result can be assigned to it without a shuffle.
@@ -176,8 +173,8 @@ class ArrayFeed(Feed):
             if values.shape[0] == self.array.shape[0]:
                 values = values.rechunk(self.array.chunks[:1])
             if values.npartitions == self.npartitions:
-                return self._with(name, values.dtype, _inputs_of(values, values.__dask_graph__()))
+                return self._with(name, values.dtype, _inputs_of(values))
         return super().attach(name, values)
 
     def _inputs(self) -> tuple[Inputs, Selection]:
-        return _inputs_of(self.array, self.array.__dask_graph__()), self.selection
+        return _inputs_of(self.array), self.selection

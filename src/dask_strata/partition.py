@@ -203,8 +203,15 @@ class Partition:
         return replace(self, table=table)
 
     def with_column(self, position: int, name: Hashable, values: Any) -> Self:
-        """A copy with `values` added to the frame, row for row."""
-        table = with_column(self.frame, values, name)
+        """A copy with `values` added to the table, row for row."""
+        table = self.table
+        is_plain = type(values) is np.ndarray and values.dtype.kind in "iuf"
+        if self.is_arrow and is_plain and values.dtype.isnative and len(values) == self.n_rows:
+            arrays, names = [*table.arrays, pa.chunked_array([values])], [*table.columns, name]
+            dtypes = np.array([*table.dtypes, values.dtype], object)
+            table = ArrowColumns(arrays, name_index(names), dtypes, table.index)
+        else:
+            table = with_column(self.frame, values, name)
         return replace(self, table=table, frame_positions=np.append(self.frame_positions, position))
 
 

@@ -30,6 +30,8 @@ def test_sketches_of_files_make_no_pandas_column(tmp_path, monkeypatch):
     sketch = ds.sketch(tmp_path, weights="w").compute()
     assert (sketch.max.tolist(), sketch.missing.tolist()) == ([2**53 + 1, 1.5], [2, 2])
     assert ds.exact_quantile(tmp_path, 0.5, weights="w").tolist() == [3, 0.5]
+    apart = ds.sketch(tmp_path, columns="x", weights=np.array([1, 9, 1] * 2)).compute()
+    assert apart.quantile(0.5)["x"] == 1.5
 
 
 @pytest.mark.parametrize(

@@ -295,9 +295,8 @@ def _from_arrow(array: Any) -> tuple[str, Any, Any]:
 
 def _view(array: pa.Array, dtype: str) -> Any:
     """An array's values in place. Arrow's `to_numpy` would turn integers with nulls into floats."""
-    return np.frombuffer(array.buffers()[1] or b"", dtype, array.offset + len(array))[
-        array.offset :
-    ]
+    stop = array.offset + len(array)
+    return np.frombuffer(array.buffers()[1] or b"", dtype, stop)[array.offset :]
 
 
 def _bits(array: pa.Array, buffer: int) -> Any:

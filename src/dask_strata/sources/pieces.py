@@ -74,14 +74,8 @@ class FilePiece:
         slots = {placement: placement.wanted(wanted) for placement in placements}
         positions = np.array(sorted({s for own in slots.values() for s in own.values()}), np.int64)
         names, dtypes = wanted.schema.names[positions], wanted.schema.dtypes[positions]
-        kinds = dict(zip(names, map(widening.arrow_type, dtypes), strict=True))
-        tables = [
-            _read(each.span, list(slots.get(each.columns, ())), device) for each in self.spans
-        ]
-        arrays = [
-            self._column(tables, name, kind, dtype)
-            for (name, kind), dtype in zip(kinds.items(), dtypes, strict=True)
-        ]
+        tables = [_read(p.span, list(slots.get(p.columns, ())), device) for p in self.spans]
+        arrays = [self._column(tables, *column) for column in zip(names, dtypes, strict=True)]
         table = ArrowColumns(arrays, names, dtypes, pd.RangeIndex(self.n_rows))
         return Partition(table, positions, *self._matrix(self.spans[0], wanted))
 
@@ -97,8 +91,9 @@ class FilePiece:
         frame = cudf_parquet.read(placed.span, schema)
         return None if frame is None else Partition(frame, positions)
 
-    def _column(self, tables: Sequence[Any], name: str, kind: pa.DataType, dtype: Any) -> Any:
+    def _column(self, tables: Sequence[Any], name: str, dtype: Any) -> pa.ChunkedArray:
         """One column of all the spans, in the schema's type."""
+        kind = widening.arrow_type(dtype)
         may_be_null = not isinstance(dtype, np.dtype) or dtype.kind not in "iub"
         chunks: list[pa.Array] = []
         for placed, table in zip(self.spans, tables, strict=True):
