@@ -1,10 +1,11 @@
 """The passes of exact quantiles. Each is a graph of its own, and reads the data again."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 
 import numpy as np
 
-from dask_strata.columns.ragged import Floats
+from dask_strata.columns.ragged import Floats, Ints
 from dask_strata.columns.types import Keys
 from dask_strata.graphs import run
 from dask_strata.graphs.layers import Layer, then, tree
@@ -22,19 +23,23 @@ def _leaf(partition: Partition, request: Request, weights: tuple[int, Hashable] 
     return tally(partition, request, weights and read_weights(partition, *weights))
 
 
-def _tally_graph(data: Weighted, request: Request) -> Layer:
+def _tally_graph(data: Weighted, _: Ints | None, request: Request) -> Layer:
     data = data.only(request.cuts.names)
     leaves = data.feed.map("exact_leaf", _leaf, request, data.weights)
     return tree(leaves, "exact_merge", combine_tallies, fan_in=4)
 
 
-def keys_at(data: Weighted, summary: TableSummary, ranks: Mapping[int, Floats]) -> dict[int, Keys]:
+def keys_at(
+    tally_graph: Callable[[Ints, Request], Layer],
+    summary: TableSummary,
+    ranks: Mapping[int, Floats],
+) -> dict[int, Keys]:
     """For some of the summary's columns, the first value to reach each of the ascending ranks."""
     brackets = {column: Brackets.around(summary, column, own) for column, own in ranks.items()}
     while (planned := next_pass(summary, brackets)) is not None:
         columns, request = planned
         known = [brackets[column] for column in columns], Known.of(summary, columns, request)
-        root = then(_tally_graph(data, request), "exact_select", advance, request, *known)
+        root = then(tally_graph(columns, request), "exact_select", advance, request, *known)
         brackets.update(zip(columns.tolist(), run.compute(root)[0], strict=True))
     return {column: each.low for column, each in brackets.items()}
 
@@ -49,7 +54,7 @@ def quantiles_by_passes(
     }
     distinct = {column: np.unique(ranks) for column, ranks in wanted.items()}
     answers: list[Keys | None] = [None] * len(summary.names)
-    for column, found in keys_at(data, summary, distinct).items():
+    for column, found in keys_at(partial(_tally_graph, data), summary, distinct).items():
         pairs = found[np.searchsorted(distinct[column], wanted[column])]
         total, type_ = summary.total[column], summary.types[column]
         answers[column] = methods.answers(method, q, total, pairs, type_)
@@ -60,6 +65,6 @@ def summary_for_bins(data: Weighted, summary: TableSummary, n_bins: int) -> Tabl
     """`summary` with exact entries, at ranks that do not depend on the partitioning."""
     search = bin_search.Search(summary, n_bins)
     while ranks := search.wanted_ranks():
-        for request in search.requests(keys_at(data, summary, ranks)):
-            search.learn(request, run.compute(_tally_graph(data, request))[0])
+        for request in search.requests(keys_at(partial(_tally_graph, data), summary, ranks)):
+            search.learn(request, run.compute(_tally_graph(data, None, request))[0])
     return search.summary()

@@ -77,14 +77,20 @@ def tree(
 
     The shape depends only on the number of results, and no level waits for all of the one below.
     """
-    token = tokenize(layer.name, combine, args, fan_in)
-    level = 0
-    while level == 0 or layer.size > 1:
-        level += 1
-        groups = (range(i, min(i + fan_in, layer.size)) for i in range(0, layer.size, fan_in))
-        calls = [(combine, List(*map(layer.ref, group)), *map(literal, args)) for group in groups]
-        layer = stack(f"{stage}_L{level}", token, calls, [layer])
+    number = 0
+    while number == 0 or layer.size > 1:
+        number += 1
+        layer = level(layer, f"{stage}_L{number}", combine, *args, fan_in=fan_in)
     return layer
+
+
+def level(
+    layer: Layer, stage: str, combine: Callable[..., Any], *args: Any, fan_in: int = FAN_IN
+) -> Layer:
+    """One level of a `tree`."""
+    groups = (range(i, min(i + fan_in, layer.size)) for i in range(0, layer.size, fan_in))
+    calls = [(combine, List(*map(layer.ref, group)), *map(literal, args)) for group in groups]
+    return stack(stage, tokenize(layer.name, combine, args, fan_in), calls, [layer])
 
 
 def literal(value: Any) -> DataNode:

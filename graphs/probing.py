@@ -33,11 +33,11 @@ def make_probe(names: list[str]) -> Callable[..., Coroutine[Any, Any, dict[str, 
         kernels = None
         if compiling:
             try:
-                from dask_strata.sketches.cpu.backend import compile_kernels
                 from dask_strata.sketches.cpu.cache import describe_cache
+                from dask_strata.sketches.precompile import compile_everything
 
                 # In a thread, so that a worker goes on answering its scheduler.
-                await asyncio.to_thread(compile_kernels, everything=True)
+                await asyncio.to_thread(compile_everything)
                 kernels = describe_cache()
             except Exception as error:
                 kernels = {"error": repr(error)}

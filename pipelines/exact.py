@@ -1,4 +1,4 @@
-"""`exact_quantile`: no error at all, out of core and without a shuffle."""
+"""`exact_quantile`: no error at all, out of core."""
 
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -9,11 +9,14 @@ import pandas as pd
 from dask_strata import checks
 from dask_strata.columns import types
 from dask_strata.errors import InvalidValueError
+from dask_strata.graphs import exact_groups
 from dask_strata.graphs.exact import quantiles_by_passes
 from dask_strata.graphs.held import held_quantiles
+from dask_strata.pipelines.grouping import group_keys, grouped_columns
 from dask_strata.pipelines.ordered import keep_ordered, ordered_columns, summary_of
-from dask_strata.pipelines.sketching import checked_quantiles, shaped
+from dask_strata.pipelines.sketching import checked_quantiles, points_of
 from dask_strata.sketches.exact import methods
+from dask_strata.sketches.results import Labels
 
 _BRACKET_EPS = 1e-3
 
@@ -23,6 +26,7 @@ def exact_quantile(
     q: Any = 0.5,
     *,
     columns: Hashable | Iterable[Hashable] | None = None,
+    by: Any = None,
     weights: Any = None,
     method: str = "inverted_cdf",
     nonzero: bool = False,
@@ -31,16 +35,45 @@ def exact_quantile(
 
     Parameters
     ----------
-    data, columns, weights, nonzero : as for `sketch`
+    data, columns, by, weights, nonzero : as for `sketch`
     q : a number from 0 to 1, or a list of them
     method : "inverted_cdf", or without weights "linear", "lower", "higher", "nearest", "midpoint"
         As in NumPy. The default gives observed values, like a sketch. **pandas' default is
         "linear"**, so pass that to get what `DataFrame.quantile` gives.
+
+    Returns
+    -------
+    Series or DataFrame
+        A series by column for one `q`, or a frame with a row for each of a list. With `by`, a frame
+        with a row for each group, or for each group and `q`.
+
+    See Also
+    --------
+    sketch : One pass, a proven error, and a result that merges and can be stored.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> import dask_strata as ds
+    >>> trips = pd.DataFrame({"line": list("aabb"), "delay": [1, 3, 10, 30]})
+    >>> ds.exact_quantile(trips, 0.5, method="linear").to_dict()
+    {'delay': 6.5}
+    >>> ds.exact_quantile(trips, 0.5, by="line", method="linear")["delay"].to_dict()
+    {'a': 2.0, 'b': 20.0}
     """
     shares = checked_quantiles(q)
     method = checks.choice("method", method, methods.METHODS)
     if weights is not None and method != "inverted_cdf":
         raise InvalidValueError(f"With weights, method must be 'inverted_cdf', not {method!r}.")
+    if by is not None:
+        grouped = grouped_columns(
+            data, group_keys(by), columns, weights, eps=_BRACKET_EPS, nonzero=bool(nonzero),
+            n_quantiles=shares.size,
+        )  # fmt: skip
+        whole, index = exact_groups.quantiles(grouped, shares.ravel(), method)
+        whole = keep_ordered(whole, named=columns is not None)
+        keys = whole.found.reshape(whole.known.size, shares.size)
+        return Labels(whole.names, whole.types, index).values(keys, whole.known, points_of(shares))
     source = ordered_columns(data, columns, weights)
     names, flat = source.names, shares.ravel()
     types_ = types.of_dtypes(source.feed.schema.dtypes[: len(names)])
@@ -60,4 +93,4 @@ def exact_quantile(
         if (own := answers[column]) is not None:
             keys[row] = own
     types_ = np.array([methods.result_type(method, each) for each in types_[kept]], object)
-    return shaped(names[kept], types_, keys, known, shares)
+    return Labels(names[kept], types_).values(keys, known, points_of(shares))

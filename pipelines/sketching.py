@@ -1,7 +1,7 @@
 """`sketch` and `Sketch`: quantiles with a proven error, from one pass over the data."""
 
 import threading
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -10,20 +10,26 @@ from dask.delayed import Delayed
 
 from dask_strata import checks, storage
 from dask_strata.columns import types, values
-from dask_strata.columns.ragged import Flags, Floats, Ragged
-from dask_strata.errors import InvalidTypeError, InvalidValueError
-from dask_strata.graphs.layers import then
+from dask_strata.columns.ragged import Floats, Ragged
+from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
+from dask_strata.graphs import groups, run
+from dask_strata.graphs.layers import Layer, then
 from dask_strata.graphs.sketching import summary_graph
 from dask_strata.partition import Schema
 from dask_strata.pipelines.dataset import feed_for, open_dataset
-from dask_strata.pipelines.ordered import keep_ordered, ordered_columns, summary_of
+from dask_strata.pipelines.grouping import group_keys, grouped_columns
+from dask_strata.pipelines.ordered import keep_ordered, ordered_columns
 from dask_strata.pipelines.roles import feature_names
 from dask_strata.pipelines.views.hook import HtmlView
 from dask_strata.sketches import merging, stored
-from dask_strata.sketches.alignment import align
+from dask_strata.sketches.alignment import retyped, united_columns
 from dask_strata.sketches.drift import ks_distance
+from dask_strata.sketches.groups import merging as group_merging
+from dask_strata.sketches.groups.keys import GroupKey, check_joinable, united_by
+from dask_strata.sketches.groups.summary import GroupSummary, check_answers
 from dask_strata.sketches.table import TableSummary
 
+AnySummary = TableSummary | GroupSummary
 #: Held only to replace a sketch's levels. A thread that finds them replaced merges again.
 _REPLACING = threading.Lock()
 
@@ -32,6 +38,7 @@ def sketch(
     data: Any,
     *,
     columns: Hashable | Iterable[Hashable] | None = None,
+    by: Any = None,
     weights: Any = None,
     eps: float = 1e-3,
     nonzero: bool = False,
@@ -42,17 +49,58 @@ def sketch(
     ----------
     data : anything that `open_dataset` takes
     columns : names, default every number, boolean, date, time and duration column
+    by : a column's name, a `pandas.Grouper` of a time column, or a list of those
+        The keys of groups, each of which is summarised on its own. A missing key is a group.
     weights : a column's name, or one finite, non-negative value for each row
     eps : the most rank error allowed, as a share of a column's weight, from 1e-6 to 1
     nonzero : whether to leave zeros out
+
+    See Also
+    --------
+    exact_quantile : No error at all, for quantiles that are known beforehand.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> import dask_strata as ds
+    >>> trips = pd.DataFrame({"line": list("aabb"), "delay": [1, 3, 10, 30]})
+    >>> ds.sketch(trips).compute().quantile(0.5).to_dict()
+    {'delay': 3}
+    >>> ds.sketch(trips, by="line").compute().max["delay"].to_dict()
+    {'a': 3, 'b': 30}
     """
     eps = checks.number("eps", eps, merging.MIN_EPS, merging.MAX_EPS)
-    root = summary_graph(ordered_columns(data, columns, weights), eps, nonzero=bool(nonzero))
+    keys = () if by is None else group_keys(by)
+    root = _graph(data, keys, columns, weights, eps, bool(nonzero))
     return then(root, "sketch", _finished, columns is not None).delayed()
 
 
-def _finished(summary: TableSummary, named: bool) -> "Sketch":
+def _graph(
+    data: Any, by: Sequence[GroupKey], columns: Any, weights: Any, eps: float, nonzero: bool
+) -> Layer:
+    if not by:
+        return summary_graph(ordered_columns(data, columns, weights), eps, nonzero=nonzero)
+    return groups.summary_graph(
+        grouped_columns(data, by, columns, weights, eps=eps, nonzero=nonzero)
+    )
+
+
+def _finished(summary: Any, named: bool) -> "Sketch":
     return Sketch._of(keep_ordered(summary, named=named))
+
+
+def _united(summaries: Sequence[Any]) -> AnySummary:
+    by = united_by([each.by for each in summaries])
+    return group_merging.finished(summaries) if by else merging.combine(summaries)
+
+
+def _check_mergeable(levels: Sequence[Any]) -> None:
+    """A clash of types must show now, not when the levels come to be merged."""
+    _, types_, places = united_columns(levels)
+    for level, own in zip(levels, places, strict=True):
+        retyped(level, types_[own])
+    if by := united_by([level.by for level in levels]):
+        check_joinable(by, [level.keys for level in levels])
 
 
 def checked_quantiles(q: Any) -> Floats:
@@ -66,40 +114,59 @@ def checked_quantiles(q: Any) -> Floats:
     return shares
 
 
-def shaped(
-    names: pd.Index, types_: Any, keys: Any, known: Flags, q: Floats
-) -> pd.DataFrame | pd.Series:
-    """`keys`, columns by quantiles, in the shape that `DataFrame.quantile` gives for `q`."""
-    if q.ndim == 0:
-        return values.row(names, types_, keys[:, 0], known, float(q))
-    return values.table(names, types_, keys, known, pd.Index(q))
+def points_of(q: Floats) -> Any:
+    """What labels the answers for `q`: an index for a list, and a name for a single one."""
+    return pd.Index(q) if q.ndim else float(q)
 
 
 class Sketch(HtmlView):
     """Quantiles of many columns, each an observed value within `eps` of the rank asked for.
 
-    Make one with `sketch`, or start with an empty one and `update` it.
+    Make one with `sketch`, or start with an empty one and `update` it. With `by`, what would be a
+    series by column is a frame of groups by columns, and a list of quantiles adds a last level to
+    its index, as in pandas' `groupby(by, dropna=False).quantile`.
+
+    Parameters
+    ----------
+    by, eps, nonzero : as for `sketch`
+
+    See Also
+    --------
+    QuantileBinner.from_sketch : Bins, without reading the data again.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> import dask_strata as ds
+    >>> stream = ds.Sketch()
+    >>> for day in [1, 2, 3], [4, 5]:
+    ...     stream = stream.update(pd.DataFrame({"x": day}))
+    >>> stream.quantile([0.5, 1])["x"].tolist()
+    [3, 5]
     """
 
     #: Some levels, and their union. `update` replaces the list of levels, and never changes it.
-    _collapsed: tuple[object, TableSummary | None] = None, None
+    _collapsed: tuple[object, AnySummary | None] = None, None
 
-    def __init__(self, *, eps: float = 1e-3, nonzero: bool = False) -> None:
+    def __init__(self, *, by: Any = None, eps: float = 1e-3, nonzero: bool = False) -> None:
         eps = checks.number("eps", eps, merging.MIN_EPS, merging.MAX_EPS)
-        self._levels = [TableSummary.empty(eps, nonzero=bool(nonzero))]
+        empty = TableSummary.empty(eps, nonzero=bool(nonzero))
+        self._levels: list[AnySummary] = [
+            empty if by is None else GroupSummary.empty(group_keys(by), eps, bool(nonzero))
+        ]
 
     @classmethod
-    def _of(cls, summary: TableSummary) -> Self:
+    def _of(cls, summary: AnySummary) -> Self:
         made = cls()
         made._levels = [summary]
         return made
 
     @property
-    def _summary(self) -> TableSummary:
+    def _summary(self) -> AnySummary:
         # The levels stay as they are, so that asking does not change later answers.
         levels, (source, collapsed) = self._levels, self._collapsed
         if collapsed is None or source is not levels:
-            self._collapsed = levels, (collapsed := merging.combine(levels))
+            self._collapsed = levels, (collapsed := _united(levels))
         return collapsed
 
     def update(self, data: Any, *, weights: Any = None) -> Self:
@@ -107,23 +174,22 @@ class Sketch(HtmlView):
 
         Several threads may update one sketch at once.
         """
-        data = open_dataset(data)
-        added = summary_of(ordered_columns(data, None, weights), self.eps, nonzero=self.nonzero)
+        data, by = open_dataset(data), united_by([level.by for level in self._levels])
+        [added] = run.compute(_graph(data, by, None, weights, self.eps, self.nonzero))
         added = keep_ordered(added, named=False)
-        left_out = feature_names(feed_for(data), {"weights": weights}).difference(
-            added.names, False
-        )
+        features = feature_names(feed_for(data), {"weights": weights})
+        left_out = features.difference(added.names, False)
         while True:
             before = self._levels
             for level in before:
-                for name in left_out.intersection(level.names[level.has_values]):
+                filled = sum(runs.lengths for runs in level.by_column) > 0
+                for name in left_out.intersection(level.names[filled]):
                     raise InvalidTypeError(
                         f"Column {name!r} has quantiles in the sketch, but is {data.dtypes[name]} "
                         "in the new rows. Convert it, or drop it to count those rows as missing."
                     )
-            levels = merging.carried(before, added)
-            # A clash of types must show now, not when the levels come to be merged.
-            align(levels)
+            levels = merging.carried(before, added, _united)
+            _check_mergeable(levels)
             with _REPLACING:
                 if self._levels is before:
                     self._levels, self._collapsed = levels, (None, None)
@@ -133,7 +199,7 @@ class Sketch(HtmlView):
         """A new sketch of the rows of both, with the larger `eps`. Columns unite by name."""
         if not isinstance(other, Sketch):
             raise InvalidTypeError(f"A sketch merges with a Sketch, not {type(other).__name__}.")
-        return Sketch._of(merging.combine([self._summary, other._summary]))
+        return Sketch._of(_united([self._summary, other._summary]))
 
     def quantile(self, q: Any = 0.5) -> pd.DataFrame | pd.Series:
         """A series by column for one `q`, or a frame with a row for each of a list.
@@ -143,7 +209,7 @@ class Sketch(HtmlView):
         """
         summary, shares = self._summary, checked_quantiles(q)
         keys, _ = summary.quantiles(shares.ravel())
-        return shaped(summary.names, summary.types, keys, summary.has_values, shares)
+        return summary.labels.values(keys, summary.has_values, points_of(shares))
 
     def rank_error_at(self, q: Any = 0.5) -> pd.DataFrame | pd.Series:
         """The proven error of `quantile(q)`, in its shape, as a share of each column's weight.
@@ -152,10 +218,7 @@ class Sketch(HtmlView):
         stored before tails had a bound of their own.
         """
         summary, shares = self._summary, checked_quantiles(q)
-        _, errors = summary.quantiles(shares.ravel())
-        if shares.ndim == 0:
-            return pd.Series(errors[:, 0], summary.names, name=float(shares))
-        return pd.DataFrame(errors.T, pd.Index(shares), summary.names)
+        return summary.labels.numbers(summary.quantiles(shares.ravel())[1], points_of(shares))
 
     def cdf(self, x: Any) -> pd.DataFrame | pd.Series:
         """The share of weight at or below `x`, within `rank_error`, shaped like `quantile`.
@@ -180,13 +243,15 @@ class Sketch(HtmlView):
             wide = np.array(floors, object)[rows]
             keys[np.ix_(columns, rows)] = np.clip(wide, types.LOWEST, types.HIGHEST)
             factors[np.ix_(columns, rows)] = wide >= types.LOWEST
-        shares = (summary.shares(Ragged.of_rows(keys)).reshape(keys.shape) * factors).T
         if summary.has_values.any() and not known.all():
             point = points[int(np.argmin(known))]
             raise InvalidTypeError(f"{point!r} cannot be compared with any column of the sketch.")
-        if pd.api.types.is_list_like(x):
-            return pd.DataFrame(shares, pd.Index(points), summary.names)
-        return pd.Series(shares[0], summary.names, name=x)
+        check_answers(summary.n_groups if summary.by else 0, len(summary.names), len(points))
+        keys, factors = (np.repeat(each, summary.n_groups, axis=0) for each in (keys, factors))
+        shares = summary.shares(Ragged.of_rows(keys)).reshape(keys.shape) * factors
+        return summary.labels.numbers(
+            shares, pd.Index(points) if pd.api.types.is_list_like(x) else x
+        )
 
     @property
     def eps(self) -> float:
@@ -204,42 +269,41 @@ class Sketch(HtmlView):
     @property
     def dtypes(self) -> pd.Series:
         """The name of each column's type, such as "float32" or "timestamp[ns, UTC]"."""
-        return self._by_column(self._summary.types)
+        return pd.Series(self._summary.types, self.columns, copy=True)
 
     @property
-    def rank_error(self) -> pd.Series:
+    def rank_error(self) -> pd.Series | pd.DataFrame:
         """The proven bound on each column's error, as a share of its weight. 0 is exact."""
-        return self._by_column(self._summary.rank_error)
+        return self._by_segment(self._summary.rank_error)
 
     @property
-    def count(self) -> pd.Series:
+    def count(self) -> pd.Series | pd.DataFrame:
         """The rows that have a value, whatever their weight. With `nonzero`, not the zeros."""
-        return self._by_column(self._summary.count)
+        return self._by_segment(self._summary.count)
 
     @property
-    def missing(self) -> pd.Series:
+    def missing(self) -> pd.Series | pd.DataFrame:
         """The rows that hold NaN or null, or that lack the column."""
-        return self._by_column(self._summary.missing)
+        return self._by_segment(self._summary.missing)
 
     @property
-    def total_weight(self) -> pd.Series:
-        return self._by_column(self._summary.total)
+    def total_weight(self) -> pd.Series | pd.DataFrame:
+        return self._by_segment(self._summary.total)
 
     @property
-    def min(self) -> pd.Series:
-        return self._end(last=False)
+    def min(self) -> pd.Series | pd.DataFrame:
+        return self._end(0.0)
 
     @property
-    def max(self) -> pd.Series:
-        return self._end(last=True)
+    def max(self) -> pd.Series | pd.DataFrame:
+        return self._end(1.0)
 
-    def _end(self, *, last: bool) -> pd.Series:
+    def _end(self, q: float) -> pd.Series | pd.DataFrame:
         summary = self._summary
-        keys = summary.entries.ends(summary.entries.arrays[0], last=last)
-        return values.row(summary.names, summary.types, keys, summary.has_values)
+        return summary.labels.values(summary.quantiles(np.array([q]))[0], summary.has_values)
 
-    def _by_column(self, array: Any) -> pd.Series:
-        return pd.Series(array, self.columns, copy=True)
+    def _by_segment(self, array: Any) -> pd.Series | pd.DataFrame:
+        return self._summary.labels.numbers(array)
 
     def plot(self, columns: Hashable | Iterable[Hashable] | None = None) -> Any:
         """A matplotlib figure of the columns' distributions, each with its error band."""
@@ -260,13 +324,18 @@ class Sketch(HtmlView):
 
     def __repr__(self) -> str:
         summary = self._summary
-        return (
-            f"<Sketch of {summary.n_rows:,} rows, {len(summary.names):,} columns, eps={self.eps:g}>"
-        )
+        sizes = f"{summary.n_rows:,} rows, {len(summary.names):,} columns"
+        if summary.by:
+            sizes += f", {summary.n_groups:,} groups by {listing(key.name for key in summary.by)}"
+        return f"<Sketch of {sizes}, eps={self.eps:g}>"
 
 
 def summary_in(sketch: Sketch) -> TableSummary:
-    return sketch._summary
+    """The summary of a sketch that has no groups."""
+    if isinstance(summary := sketch._summary, GroupSummary):
+        keys = listing(key.name for key in summary.by)
+        raise InvalidValueError(f"This needs a sketch of all rows, not one by {keys}.")
+    return summary
 
 
 def narrowed(sketch: Sketch, names: Iterable[Hashable]) -> Sketch:
@@ -279,4 +348,4 @@ def narrowed(sketch: Sketch, names: Iterable[Hashable]) -> Sketch:
 
 def distances(earlier: Sketch, new: Sketch) -> pd.DataFrame:
     """Each shared column's Kolmogorov-Smirnov `distance`, and the `error` of that."""
-    return ks_distance(earlier._summary, new._summary)
+    return ks_distance(summary_in(earlier), summary_in(new))

@@ -35,6 +35,10 @@ class Ragged:
     arrays: tuple[NDArray[Any], ...]
 
     @classmethod
+    def empty(cls, n_runs: int, dtypes: Sequence[Any]) -> Self:
+        return cls(np.zeros(n_runs + 1, np.int64), tuple(np.empty(0, dtype) for dtype in dtypes))
+
+    @classmethod
     def single(cls, *arrays: NDArray[Any]) -> Self:
         """One run."""
         return cls(np.array([0, len(arrays[0])]), arrays)
@@ -119,6 +123,15 @@ class Ragged:
         places = self.places(columns)
         offsets = offsets_of(self.offsets[columns + 1] - self.offsets[columns])
         return type(self)(offsets, tuple(array[places] for array in self.arrays))
+
+    def between(self, first: int, stop: int) -> Self:
+        """Some neighbouring runs, which share these arrays."""
+        offsets = self.offsets[first : stop + 1]
+        arrays = tuple(array[offsets[0] : offsets[-1]] for array in self.arrays)
+        return type(self)(offsets - offsets[0], arrays)
+
+    def with_first(self, array: NDArray[Any]) -> Self:
+        return type(self)(self.offsets, (array, *self.arrays[1:]))
 
     def ends(self, array: NDArray[Any], *, last: bool) -> NDArray[Any]:
         """Each column's first or last item of a flat `array`, or 0 where it has none."""

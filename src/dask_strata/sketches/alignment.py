@@ -2,46 +2,80 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from typing import Protocol, Self, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from dask_strata.columns import types, values
-from dask_strata.columns.ragged import Ints
-from dask_strata.columns.types import Types
+from dask_strata.columns.ragged import Ints, Ragged
+from dask_strata.columns.types import Keys, Types
 from dask_strata.errors import InvalidTypeError
 from dask_strata.partition import name_index
 from dask_strata.sketches.summary import ENTRY_DTYPES, Summary
 from dask_strata.sketches.table import TableSummary
 
 
+class Typed(Protocol):
+    """Keys of named columns, each in its column's type."""
+
+    @property
+    def names(self) -> pd.Index: ...
+
+    @property
+    def types(self) -> Types: ...
+
+    @property
+    def by_column(self) -> list[Ragged]:
+        """All its keys, in some arrays with a run for each column."""
+
+    def with_keys(self, types: Types, keys: list[Keys]) -> Self:
+        """With other keys in the place of those of `by_column`."""
+
+
+T = TypeVar("T", bound=Typed)
+
+
 def align(summaries: Sequence[TableSummary]) -> list[TableSummary]:
     """The summaries with the same columns, of the same types. Rows without a column miss it."""
-    names = summaries[0].names
+    names, common, places = united_columns(summaries)
+    return [
+        _spread(retyped(each, common[own]), names, common, own)
+        for each, own in zip(summaries, places, strict=True)
+    ]
+
+
+def united_columns(summaries: Sequence[Typed]) -> tuple[pd.Index, Types, list[Ints]]:
+    """The names of all their columns, types that hold them, and the places of each one's own."""
+    first = summaries[0]
+    names, places = first.names, [np.arange(len(first.names))] * len(summaries)
     if not all(each.names is names or each.names.equals(names) for each in summaries):
         names = name_index(dict.fromkeys(name for each in summaries for name in each.names))
-        summaries = [_spread(each, names) for each in summaries]
-    common = reduce(partial(_common_types, names), map(_types_of_values, summaries))
-    for each in summaries:
-        common = np.where(common == types.NULL, each.types, common)
-    for each in summaries:
-        for column, _ in _unfit(each, common):
-            common[column] = types.second_choice(common[column])
-    return [retyped(each, common) for each in summaries]
+        places = [names.get_indexer(each.names) for each in summaries]
+    elif all(np.array_equal(each.types, first.types) for each in summaries):
+        return names, first.types, places
+    common, declared = (np.full(len(names), types.NULL, object) for _ in range(2))
+    for each, own in zip(summaries, places, strict=True):
+        common[own] = _common_types(each.names, common[own], _types_of_values(each))
+        declared[own] = np.where(declared[own] == types.NULL, each.types, declared[own])
+    common = np.where(common == types.NULL, declared, common)
+    for each, own in zip(summaries, places, strict=True):
+        for column, _ in _unfit(each, common[own]):
+            common[own[column]] = types.second_choice(common[own[column]])
+    return names, common, places
 
 
-def _types_of_values(summary: TableSummary) -> Types:
+def _types_of_values(summary: Typed) -> Types:
     """A column without values, such as one of NaN alone, takes whatever type the others have."""
-    return np.where(summary.has_values | (summary.types == types.OTHER), summary.types, types.NULL)
+    filled = sum(runs.lengths for runs in summary.by_column) > 0
+    return np.where(filled | (summary.types == types.OTHER), summary.types, types.NULL)
 
 
-def _spread(summary: TableSummary, names: pd.Index) -> TableSummary:
-    positions: Ints = names.get_indexer(summary.names)
-    types_ = np.full(len(names), types.NULL, object)
+def _spread(summary: TableSummary, names: pd.Index, types_: Types, positions: Ints) -> TableSummary:
+    if summary.names is names or summary.names.equals(names):
+        return summary
     count, missing = np.zeros(len(names), np.int64), np.full(len(names), summary.n_rows, np.int64)
-    types_[positions], count[positions] = summary.types, summary.count
-    missing[positions] = summary.missing
+    count[positions], missing[positions] = summary.count, summary.missing
     entries = Summary.gather(len(names), [(positions, summary.entries)], ENTRY_DTYPES)
     return replace(
         summary, names=names, types=types_, entries=entries, count=count, missing=missing
@@ -63,19 +97,25 @@ def _common_types(names: pd.Index, a: Types, b: Types) -> Types:
     return common
 
 
-def _unfit(summary: TableSummary, wide: Types) -> Iterator[tuple[int, object]]:
+def _unfit(summary: Typed, wide: Types) -> Iterator[tuple[int, object]]:
     """The columns that have a value which their `wide` type cannot hold, each with one such."""
-    if np.array_equal(summary.types, wide):
-        return
-    entries, keys = summary.entries, summary.entries.arrays[0]
+    for runs, source, target, places in _changes(summary, summary.by_column, wide):
+        places = places[types.changed_by(runs.arrays[0][places], source, target)]
+        owners, first = np.unique(runs.offsets.searchsorted(places, "right") - 1, True)
+        yield from zip(owners, values.decode(runs.arrays[0][places[first]], source), strict=True)
+
+
+def _changes(
+    summary: Typed, by_column: list[Ragged], wide: Types
+) -> Iterator[tuple[Ragged, str, str, Ints]]:
+    """The places of the keys whose type changes."""
     for source, target, columns in types.by_type(summary.types, wide):
-        if source != target != types.OTHER and len(places := entries.places(columns)):
-            places = places[types.changed_by(keys[places], source, target)]
-            owners, first = np.unique(entries.offsets.searchsorted(places, "right") - 1, True)
-            yield from zip(owners, values.decode(keys[places[first]], source), strict=True)
+        for runs in by_column if source != target != types.OTHER else ():
+            if len(places := runs.places(columns)):
+                yield runs, source, target, places
 
 
-def retyped(summary: TableSummary, wide: Types) -> TableSummary:
+def retyped(summary: T, wide: Types) -> T:
     """The summary with wider types. A value that would change is an error."""
     if np.array_equal(summary.types, wide):
         return summary
@@ -84,13 +124,7 @@ def retyped(summary: TableSummary, wide: Types) -> TableSummary:
             f"Column {summary.names[column]!r} is {summary.types[column]} in some rows, and would "
             f"have to become {wide[column]}, which cannot hold {value}."
         )
-    entries = summary.entries
-    keys = entries.arrays[0].copy()
-    for source, target, columns in types.by_type(summary.types, wide):
-        places = entries.places(columns)
-        if source == target or target == types.OTHER or not len(places):
-            continue
-        keys[places] = types.rekey(keys[places], source, target)
-    return replace(
-        summary, types=wide, entries=Summary(entries.offsets, (keys, *entries.arrays[1:]))
-    )
+    copies = [runs.with_first(runs.arrays[0].copy()) for runs in summary.by_column]
+    for runs, source, target, places in _changes(summary, copies, wide):
+        runs.arrays[0][places] = types.rekey(runs.arrays[0][places], source, target)
+    return summary.with_keys(wide, [runs.arrays[0] for runs in copies])

@@ -1,12 +1,15 @@
 """The interface between the CPU and CUDA kernels and all that is written once above them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from dask_strata.columns.blocks import Block
 from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged
 from dask_strata.columns.types import Keys
 from dask_strata.sketches.summary import Summary
+
+Runs = TypeVar("Runs", bound=Ragged)
 
 
 class Precision(NamedTuple):
@@ -40,6 +43,15 @@ class Slots:
     collected: Ragged
 
 
+class Dealt(NamedTuple):
+    """A block's values by group, in the segments of its columns by those groups."""
+
+    values: Ragged
+    #: Columns by groups, or None if every row gave each column a value.
+    count: Ints | None  # type: ignore[assignment]
+    missing: Ints | None
+
+
 class Kernels(Protocol):
     """Each call serves all segments, and a block's segments are its columns.
 
@@ -66,6 +78,24 @@ class Kernels(Protocol):
 
     def select(self, values: Ragged, ranks: Ragged) -> Keys:
         """The first key, in order, to reach each of its segment's ranks, or zero."""
+
+    def sort(self, values: Ragged) -> Ints:
+        """Sort each segment in place. Returns how many distinct keys each has."""
+
+    def deal(self, block: Block, weights: Any, nonzero: bool, groups: Any, rows: Ints) -> Dealt:
+        """Put values into groups. `groups` has each row's, as uint32, and `rows` their sizes.
+
+        The unstored zeros of a group become one value, with their weight.
+        """
+
+    def gather(self, n_segments: int, parts: Sequence[tuple[Ints, Runs]]) -> Runs:
+        """Put each part's runs at its positions, behind those of earlier parts, or at -1 nowhere.
+
+        If some values have weights, the others get a weight of 1.
+        """
+
+    def take(self, runs: Runs, segments: Ints) -> Runs:
+        """Some distinct segments."""
 
     def unstored(self, block: Block, weights: Any) -> tuple[Ints, Floats]:
         """For each sparse column, the number and weight of its unstored rows that have weight."""

@@ -15,8 +15,8 @@ from dask_strata.errors import InvalidTypeError, InvalidValueError
 from dask_strata.partition import Partition
 from dask_strata.sketches.backends import kernels_for
 from dask_strata.sketches.kernels import Kernels
-from dask_strata.sketches.merging import check_totals, precision
-from dask_strata.sketches.summary import ENTRY_DTYPES, ULP, Summary
+from dask_strata.sketches.merging import check_totals, precision, rounding_of
+from dask_strata.sketches.summary import ENTRY_DTYPES, Summary
 from dask_strata.sketches.table import TableSummary
 
 
@@ -73,7 +73,7 @@ def summarise(
     summary = TableSummary(
         names, found, Summary.gather(len(names), parts, ENTRY_DTYPES), count, missing,
         partition.n_rows, eps, nonzero, leaves=1, weighted=weights is not None,
-        rounding=0.0 if weights is None else _rounding(partition.n_rows, eps),
+        rounding=0.0 if weights is None else rounding_of(partition.n_rows, eps),
     )  # fmt: skip
     check_totals(names, summary.total)
     return summary
@@ -92,14 +92,3 @@ def _zeros(block: Block, rows: Ints, weight: Floats) -> Summary:
     on = weight[rows > 0]
     keys = np.full(len(on), types.zero_key(block.type), np.int64)
     return Summary(offsets_of(rows > 0), (keys, np.zeros(len(on)), on))
-
-
-def _rounding(n_rows: int, eps: float) -> float:
-    """Each row's weight is rounded into a sum on either side of a rank, and into the total."""
-    rounding = 4 * (n_rows + 1) * ULP
-    if rounding > eps / 16:
-        raise InvalidValueError(
-            f"A weighted partition of {n_rows:,} rows is too long for eps={eps:g}. "
-            "Use smaller partitions, or a larger eps."
-        )
-    return rounding

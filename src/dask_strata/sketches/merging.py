@@ -5,13 +5,15 @@ the schedule allows, which rises with every merge and never reaches `eps`.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from dask_strata.columns.ragged import Floats
 from dask_strata.errors import InvalidValueError
 from dask_strata.sketches.alignment import align
 from dask_strata.sketches.backends import kernels_holding
@@ -34,29 +36,35 @@ def combine(summaries: Sequence[TableSummary]) -> TableSummary:
     """One summary of all their rows. Columns unite by name, and their types widen."""
     if len(summaries) == 1:
         return summaries[0]
-    if len({each.nonzero for each in summaries if each.leaves or each.nonzero}) > 1:
-        raise InvalidValueError("A sketch made with nonzero=True merges only with its like.")
-    aligned = align(summaries)
-    with np.errstate(over="ignore"):
-        check_totals(aligned[0].names, sum(each.total for each in aligned))
-    eps, leaves = max(each.eps for each in aligned), sum(each.leaves for each in aligned)
-    weighted = any(each.weighted for each in aligned)
+    settings, aligned = settings_of(summaries), align(summaries)
+    check_totals(aligned[0].names, *(each.total for each in aligned))
+    rule = precision(settings["eps"], settings["leaves"])
     return replace(
         aligned[0],
-        entries=merged([each.entries for each in aligned], precision(eps, leaves)),
+        entries=merged([each.entries for each in aligned], rule),
         count=np.sum([each.count for each in aligned], axis=0),
         missing=np.sum([each.missing for each in aligned], axis=0),
-        n_rows=sum(each.n_rows for each in aligned),
-        eps=eps,
-        nonzero=any(each.nonzero for each in aligned),
-        leaves=leaves,
-        weighted=weighted,
-        rounding=max(each.rounding for each in aligned) + weighted * 2 * len(aligned) * ULP,
+        **settings,
     )
 
 
+def settings_of(summaries: Sequence[Any]) -> dict[str, Any]:
+    """What holds for all segments of the union of some summaries."""
+    if len({each.nonzero for each in summaries if each.leaves or each.nonzero}) > 1:
+        raise InvalidValueError("A sketch made with nonzero=True merges only with its like.")
+    weighted = any(each.weighted for each in summaries)
+    return {
+        "n_rows": sum(each.n_rows for each in summaries),
+        "eps": max(each.eps for each in summaries),
+        "nonzero": any(each.nonzero for each in summaries),
+        "leaves": sum(each.leaves for each in summaries),
+        "weighted": weighted,
+        "rounding": max(each.rounding for each in summaries) + weighted * 2 * len(summaries) * ULP,
+    }
+
+
 def merged(summaries: Sequence[Summary], rule: Precision) -> Summary:
-    """Two or more summaries of the same segments as one, pruned."""
+    """Summaries of the same segments as one, pruned. A single one is overwritten."""
     kernels = kernels_holding(summaries[0])
     while len(summaries) > 1:
         pairs = (summaries[i : i + 2] for i in range(0, len(summaries), 2))
@@ -64,14 +72,29 @@ def merged(summaries: Sequence[Summary], rule: Precision) -> Summary:
     return kernels.prune(summaries[0], rule)
 
 
-def check_totals(names: pd.Index, totals: object) -> None:
-    for name in names[~np.isfinite(np.asarray(totals))]:
+def check_totals(names: pd.Index, *totals: Floats) -> None:
+    """Refuse segments whose weights overflow when they are added."""
+    with np.errstate(over="ignore"):
+        overflows = ~np.isfinite(sum(totals))
+    if overflows.any():
+        name = names[int(overflows.argmax()) * len(names) // len(overflows)]
         raise InvalidValueError(f"The weights of column {name!r} overflow. Scale them down.")
 
 
-def carried(levels: Sequence[TableSummary], summary: TableSummary) -> list[TableSummary]:
+def rounding_of(n_rows: int, eps: float) -> float:
+    """Each row's weight is rounded into a sum on either side of a rank, and into the total."""
+    rounding = 4 * (n_rows + 1) * ULP
+    if rounding > eps / 16:
+        raise InvalidValueError(
+            f"A weighted partition of {n_rows:,} rows is too long for eps={eps:g}. "
+            "Use smaller partitions, or a larger eps."
+        )
+    return rounding
+
+
+def carried(levels: Sequence[Any], summary: Any, unite: Callable[[list[Any]], Any]) -> list[Any]:
     """`levels` with one more summary. Like a binary counter, levels of equal span merge."""
     levels = list(levels)
     while levels and levels[-1].leaves.bit_length() <= summary.leaves.bit_length():
-        summary = combine([levels.pop(), summary])
+        summary = unite([levels.pop(), summary])
     return [*levels, summary]

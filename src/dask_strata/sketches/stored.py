@@ -10,10 +10,12 @@ from dask_strata import storage
 from dask_strata.columns.ragged import Ragged
 from dask_strata.columns.types import Types
 from dask_strata.partition import name_index
-from dask_strata.sketches.summary import Summary
+from dask_strata.sketches.groups import stored as stored_groups
+from dask_strata.sketches.groups.summary import GroupSummary
+from dask_strata.sketches.summary import ENTRY_DTYPES, Summary
 from dask_strata.sketches.table import TableSummary
 
-_KIND, _VERSION = "sketch", 1
+_KIND, _VERSION = "sketch", 2
 _ENTRY_PARTS = ("keys", "below", "upto")
 _SETTINGS = ("n_rows", "eps", "nonzero", "leaves", "weighted", "rounding")
 
@@ -34,16 +36,22 @@ def unpack(
     return names, np.array(meta["types"], object), runs
 
 
-def save_summary(summary: TableSummary, path: storage.PathLike) -> None:
-    meta, arrays = pack(summary.names, summary.types, summary.entries, _ENTRY_PARTS)
-    settings = {name: getattr(summary, name) for name in _SETTINGS}
-    counts = {"count": summary.count, "missing": summary.missing}
-    storage.save(path, _KIND, _VERSION, settings | meta, arrays | counts)
+def save_summary(summary: TableSummary | GroupSummary, path: storage.PathLike) -> None:
+    entries = summary.entries or Summary.empty(len(summary.count), ENTRY_DTYPES)
+    meta, arrays = pack(summary.names, summary.types, entries, _ENTRY_PARTS)
+    meta = {name: getattr(summary, name) for name in _SETTINGS} | meta
+    arrays |= {"count": summary.count, "missing": summary.missing}
+    if isinstance(summary, GroupSummary):
+        meta["by"], parts = stored_groups.pack(summary)
+        arrays |= parts
+    # Only groups need the second version, so earlier releases open every other sketch.
+    storage.save(path, _KIND, _VERSION if summary.by else 1, meta, arrays)
 
 
-def load_summary(path: storage.PathLike) -> TableSummary:
+def load_summary(path: storage.PathLike) -> TableSummary | GroupSummary:
     stored = storage.load(path, _KIND, _VERSION)
     names, types, runs = unpack(stored.meta, stored, _ENTRY_PARTS)
     columns = names, types, Summary(runs.offsets, runs.arrays)
     settings = {name: stored.meta[name] for name in _SETTINGS}
-    return TableSummary(*columns, stored["count"], stored["missing"], **settings)
+    table = TableSummary(*columns, stored["count"], stored["missing"], **settings)
+    return stored_groups.unpack(table, stored.meta["by"], stored) if "by" in stored.meta else table

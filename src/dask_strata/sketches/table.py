@@ -3,7 +3,7 @@
 import sys
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ from dask_strata.columns.blocks import Block
 from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged
 from dask_strata.columns.types import Keys, Types
 from dask_strata.sketches.backends import kernels_holding
+from dask_strata.sketches.results import Labels
 from dask_strata.sketches.summary import ENTRY_DTYPES, ULP, Summary, borders, ranks_of
 
 
@@ -31,11 +32,14 @@ class TableSummary:
     weighted: bool = False
     #: A bound on the rounding in any rank, as a share of its segment's weight.
     rounding: float = 0.0
+    #: All the rows are one group, which has no keys.
+    by: ClassVar[tuple[()]] = ()
+    n_groups: ClassVar[int] = 1
 
     @classmethod
     def empty(cls, eps: float, *, nonzero: bool = False) -> Self:
         none = np.empty(0, np.int64)
-        entries = Summary.of_runs([], ENTRY_DTYPES)
+        entries = Summary.empty(0, ENTRY_DTYPES)
         return cls(pd.Index([]), np.empty(0, object), entries, none, none, 0, eps, nonzero)
 
     def __sizeof__(self) -> int:
@@ -50,6 +54,17 @@ class TableSummary:
             count=self.count[columns],
             missing=self.missing[columns],
         )
+
+    @property
+    def by_column(self) -> list[Ragged]:
+        return [self.entries]
+
+    def with_keys(self, types: Types, keys: list[Keys]) -> Self:
+        return replace(self, types=types, entries=self.entries.with_first(keys[0]))
+
+    @property
+    def labels(self) -> Labels:
+        return Labels(self.names, self.types)
 
     @property
     def has_values(self) -> Flags:

@@ -1,6 +1,6 @@
 """The kernel interface on the CPU. One thread sums a block's weights, always in the rows' order."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,10 @@ from dask_strata.columns.blocks import Block
 from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged, offsets_of
 from dask_strata.columns.types import Keys
 from dask_strata.device import to_host
-from dask_strata.sketches.cpu import counting, entries, keys, searching, sorting
+from dask_strata.sketches.cpu import counting, entries, grouping, keys, searching, sorting
 from dask_strata.sketches.cpu.jit import frozen
 from dask_strata.sketches.cpu.scratch import scratch
-from dask_strata.sketches.kernels import Counted, Precision, Slots
+from dask_strata.sketches.kernels import Counted, Dealt, Precision, Runs, Slots
 from dask_strata.sketches.summary import ENTRY_DTYPES, Summary
 
 _NO_FLAGS, _NO_WEIGHTS = np.empty(0, bool), np.empty(0)
@@ -55,6 +55,58 @@ class CpuKernels:
         sorting.select(*_weighed(values), ranks.arrays[0], ranks.offsets, found)
         return found
 
+    def sort(self, values: Ragged) -> Ints:
+        distinct = np.zeros(len(values), np.int64)
+        sorting.sort_segments(*_weighed(values))
+        sorting.count_distinct(values.arrays[0], values.offsets, distinct)
+        return distinct
+
+    def deal(self, block: Block, weights: Any, nonzero: bool, groups: Any, rows: Ints) -> Dealt:
+        (all_keys, nulls), width, sparse = (
+            _keys(block),
+            len(block.positions),
+            block.rows is not None,
+        )
+        if nulls is None and weights is None and not nonzero and not sparse:
+            offsets, out = offsets_of(np.tile(rows, width)), np.empty(len(all_keys), np.int64)
+            cursors = offsets[:-1].astype(np.uint64).reshape(width, len(rows))
+            grouping.deal_all(all_keys, groups, cursors, out)
+            return Dealt(Ragged(offsets, (out,)), None, None)
+        add_zeros, sizes = sparse and not nonzero, np.zeros((3, width, len(rows)), np.int64)
+        room, has_weights = (
+            len(all_keys) + add_zeros * sizes[0].size,
+            add_zeros or weights is not None,
+        )
+        arrays = np.empty(room, np.int64), np.empty(room * has_weights)
+        grouping.deal(
+            all_keys, frozen(_NO_FLAGS if nulls is None else nulls),
+            frozen(_NO_WEIGHTS if weights is None else to_host(weights)),
+            np.array(to_host(block.rows) if sparse else [], np.int64), block.offsets, groups,
+            nonzero, types.zero_key(block.type), add_zeros, sizes, *arrays,
+        )  # fmt: skip
+        offsets = offsets_of(sizes[0].ravel())
+        kept = tuple(array[: offsets[-1]] for array in arrays[: 1 + has_weights])
+        return Dealt(Ragged(offsets, kept), sizes[1], sizes[2])
+
+    def gather(self, n_segments: int, parts: Sequence[tuple[Ints, Runs]]) -> Runs:
+        lengths = np.zeros(n_segments, np.int64)
+        for positions, part in parts:
+            grouping.add_lengths(frozen(part.offsets), frozen(positions), lengths)
+        offsets, arrays = offsets_of(lengths), []
+        for i in range(max(len(part.arrays) for _, part in parts)):
+            out, cursors = np.empty(offsets[-1], np.int64), offsets[:-1].copy()
+            for positions, part in parts:
+                items = part.arrays[i] if i < len(part.arrays) else np.ones(part.size)
+                given = items.view(np.int64), part.offsets, positions
+                grouping.copy_runs(*map(frozen, given), cursors, out)
+            arrays.append(out.view(ENTRY_DTYPES[i]))
+        return type(parts[0][1])(offsets, tuple(arrays))
+
+    def take(self, runs: Runs, segments: Ints) -> Runs:
+        positions = np.full(len(runs), -1)
+        positions[segments] = np.arange(len(segments))
+        return self.gather(len(segments), [(positions, runs)])
+
     def unstored(self, block: Block, weights: Any) -> tuple[Ints, Floats]:
         count, weight = np.empty(len(block.positions), np.int64), np.empty(len(block.positions))
         rows = to_host(block.rows).astype(np.int64)
@@ -87,18 +139,13 @@ class CpuKernels:
         return Slots(Ragged(slot_offsets, (rows, weight, low, high)), Ragged(offsets, collected))
 
 
-def compile_kernels(*, everything: bool = False) -> None:
-    """Compile what a sketch and a search need, or all kernels, or load them from the disk cache."""
+def compile_kernels() -> None:
+    """Compile what a sketch and a search need, or load it from the disk cache."""
     values, kernels, rule = np.array([0.0, np.nan]), CpuKernels(), Precision(0.1, 1, 1)
     for dtype in "float32", "float64":
         block = Block(np.zeros(1, np.int64), dtype, values.astype(dtype), np.array([0, 2]), 2)
         found = kernels.summarise(block, None, False, rule).entries
     kernels.search(block, kernels.merge(found, found))
-    if everything:
-        kernels.query(found, np.ones((1, 1)))
-        kernels.select(found, Ragged(found.offsets, (np.ones(1),)))
-        kernels.tally(block, None, found, np.ones(2, bool))
-        kernels.unstored(replace(block, rows=np.arange(2)), np.ones(2))
 
 
 def _weighed(values: Ragged) -> tuple[Keys, Floats, Ints]:

@@ -83,6 +83,17 @@ def sort_segments(keys: Keys, weights: Floats, offsets: Ints) -> None:
 
 
 @kernel
+def count_distinct(keys: Keys, offsets: Ints, distinct: Ints) -> None:
+    """Of each sorted segment."""
+    for segment in range(len(distinct)):
+        own = keys[offsets[segment] : offsets[segment + 1]]
+        found = min(len(own), 1)
+        for i in range(len(own) - 1):
+            found += own[i] != own[i + 1]
+        distinct[segment] = found
+
+
+@kernel
 def _narrowed(keys: Keys, weights: Floats, ranks: Floats) -> tuple[Keys, Floats, Ints, Floats]:
     """The keys of the buckets that hold a rank, their weights, and each rank's bucket among them.
 

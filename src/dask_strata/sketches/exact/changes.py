@@ -31,9 +31,11 @@ class Known:
         entries, cuts = summary.entries.take(columns), request.cuts.runs
         keys, below, upto = entries.arrays
         reached = np.insert(keys_up_to(entries, cuts), cuts.offsets[1:], entries.lengths)
+        owners = np.repeat(np.arange(len(cuts)), cuts.lengths + 1)
         starts, lengths, total = (
-            np.repeat(each, cuts.lengths + 1)
-            for each in (entries.offsets[:-1], entries.lengths, entries.total)
+            entries.offsets[owners],
+            entries.lengths[owners],
+            entries.total[owners],
         )
         least = np.where(reached > 0, upto[starts + reached - 1], 0.0)
         most = np.where(reached < lengths, below.take(starts + reached, mode="clip"), total)

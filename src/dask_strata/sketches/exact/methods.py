@@ -1,5 +1,7 @@
 """NumPy's definitions of a quantile, in terms of the two sorted values that each one needs."""
 
+from typing import Any
+
 import numpy as np
 
 from dask_strata.columns import types
@@ -11,7 +13,7 @@ METHODS = ("inverted_cdf", "linear", "lower", "higher", "nearest", "midpoint")
 _ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}
 
 
-def wanted_ranks(method: str, q: Floats, total: float, *, weighted: bool) -> Floats:
+def wanted_ranks(method: str, q: Floats, total: Any, *, weighted: bool) -> Floats:
     """One row of ranks, or two for a method that blends."""
     if method == "inverted_cdf":
         return ranks_of(q, total, weighted=weighted)[None]
@@ -25,7 +27,7 @@ def result_type(method: str, type_: str) -> str:
     return "float64" if blends and types.widen(type_, "float64") == "float64" else type_
 
 
-def answers(method: str, q: Floats, total: float, found: Keys, type_: str) -> Keys:
+def answers(method: str, q: Floats, total: Any, found: Keys, type_: str) -> Keys:
     """Keys of `result_type`, from the keys that were `found` at the `wanted_ranks`."""
     if len(found) == 1:
         return np.asarray(found[0])

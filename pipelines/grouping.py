@@ -1,0 +1,82 @@
+"""The `by` argument as group keys, and a feed of the columns to summarise by them."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from dask_strata.columns import types
+from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
+from dask_strata.graphs.groups import Grouped
+from dask_strata.graphs.io.feeds import Feed
+from dask_strata.partition import name_index
+from dask_strata.pipelines.dataset import Dataset, feed_for
+from dask_strata.pipelines.ordered import ordered_columns, ordered_names, summary_of
+from dask_strata.pipelines.roles import arrange, is_name
+from dask_strata.sketches.groups.keys import GroupKey, plain_categories
+from dask_strata.sketches.groups.leaf import Grouping
+from dask_strata.sketches.groups.periods import Period
+from dask_strata.sketches.groups.summary import SKETCH_ANSWERS
+from dask_strata.sketches.results import Labels
+
+
+def group_keys(by: Any) -> tuple[GroupKey, ...]:
+    """As in pandas, a list is several keys, and a tuple is one column's name."""
+    given = list(by) if isinstance(by, list | pd.Index) else [by]
+    keys = tuple(map(_group_key, given))
+    names = name_index(key.name for key in keys)
+    if not keys:
+        raise InvalidValueError("by names no column. For no groups, leave it out.")
+    if not names.is_unique:
+        raise InvalidValueError(f"by repeats {listing(names[names.duplicated()].unique())}.")
+    return keys
+
+
+def _group_key(given: Any) -> GroupKey:
+    if isinstance(given, pd.Grouper) and given.key is not None:
+        return GroupKey(given.key, None if given.freq is None else Period.of(given))
+    if given is None or not (is_name(given) or isinstance(given, tuple)):
+        raise InvalidTypeError(
+            "by takes a column's name, a pandas.Grouper with a key, or a list of those, not "
+            f"{type(given).__name__}. To group by other values, make them a column first."
+        )
+    return GroupKey(given)
+
+
+def grouped_columns(
+    data: Any,
+    by: Sequence[GroupKey],
+    columns: Hashable | Iterable[Hashable] | None,
+    weights: Any,
+    *,
+    eps: float,
+    nonzero: bool,
+    n_quantiles: int = SKETCH_ANSWERS,
+) -> Grouped:
+    feed, key_names = feed_for(data), [key.name for key in by]
+    dtypes = feed.schema.dtypes[feed.schema.positions(key_names)]
+    names = ordered_names(feed, columns, weights, besides=key_names)
+    arranged = arrange(feed, [*names, *key_names], {"weights": weights})[0]
+    keys = tuple(_fitted(key, dtype, feed) for key, dtype in zip(by, dtypes, strict=True))
+    declared = types.of_dtypes(arranged.schema.dtypes[: len(names)])
+    grouping = Grouping(keys, names, declared, eps, nonzero, n_quantiles)
+    return Grouped(arranged, grouping, weights is not None)
+
+
+def _fitted(key: GroupKey, dtype: Any, feed: Feed) -> GroupKey:
+    """`key` with what the data adds to it. Only buckets that count from its first day read it."""
+    if key.period is None:
+        return replace(key, categories=plain_categories(dtype) or key.categories)
+    type_ = types.of_dtype(dtype)
+    if types.family(type_) not in ("timestamp", "date", types.NULL):
+        raise InvalidTypeError(
+            f"Column {key.name!r} is {dtype}, but only timestamps and dates can be grouped by a "
+            "frequency."
+        )
+    if not key.period.needs_start(zoned=bool(types.parts(type_)[2])):
+        return key
+    times = summary_of(ordered_columns(Dataset(feed), [key.name], None), eps=1.0)
+    lowest = times.entries.ends(times.entries.arrays[0], last=False)
+    [earliest] = Labels(times.names, times.types).values(lowest[:, None], times.has_values)
+    return replace(key, period=key.period.starting(earliest))

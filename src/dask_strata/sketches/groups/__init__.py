@@ -1,0 +1,1 @@
+"""Summaries by group: the keys, the leaves, their merges and exact answers."""

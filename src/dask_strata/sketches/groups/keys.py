@@ -1,0 +1,277 @@
+"""Group keys: columns of any flat type in Arrow, numbered, hashed, united and sorted by value.
+
+A missing key is a group. NaN is missing, and -0.0 is 0.0.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dask_strata.columns import types, widening
+from dask_strata.columns.blocks import Block, arrow_block
+from dask_strata.columns.ragged import Ints
+from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
+from dask_strata.sketches.cpu import grouping
+from dask_strata.sketches.cpu.jit import frozen
+from dask_strata.sketches.groups.periods import Period
+
+#: One array a key, each with one item a group.
+KeyColumns = Sequence[pa.Array]
+#: Whole numbers are their own codes while their range is within so many times their number.
+_SPARSEST = 8
+
+
+@dataclass(frozen=True)
+class GroupKey:
+    name: Hashable
+    period: Period | None = None
+    #: Those of a pandas categorical, whose order the results keep.
+    categories: pd.CategoricalDtype | None = None
+
+    def column(self, array: Any, n_rows: int) -> pa.Array:
+        """The key of each row, from its column or None. It may be a dictionary array."""
+        if array is None:
+            return pa.nulls(n_rows)
+        if isinstance(array, pa.ChunkedArray):
+            array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+        if pa.types.is_dictionary(array.type):
+            values = self.column(array.dictionary, len(array.dictionary))
+            return pa.DictionaryArray.from_arrays(array.indices, _decoded(values), safe=False)
+        if isinstance(array.type, pa.BaseExtensionType):
+            is_pandas = array.type.extension_name.startswith("pandas.")
+            array = _as_text(array.to_pandas()) if is_pandas else array.storage
+        if pa.types.is_nested(array.type):
+            raise InvalidTypeError(f"Column {self.name!r} is {array.type}, and so cannot be a key.")
+        if self.period is not None and array.null_count < len(array):
+            if types.family(types.of_arrow(array.type)) not in ("timestamp", "date"):
+                raise InvalidTypeError(
+                    f"Column {self.name!r} is {widening.describe(widening.plain_type(array.type))}"
+                    ", but only timestamps and dates can be grouped by a frequency."
+                )
+            return self.period.labels(array)
+        if pa.types.is_floating(array.type):
+            values = array.cast(widening.plain_type(array.type)).to_numpy(zero_copy_only=False)
+            return pa.array(values + 0, from_pandas=True)
+        is_view = array.type in (pa.string_view(), pa.binary_view())
+        return array.cast(widening.plain_type(array.type)) if is_view else array
+
+
+def _as_text(values: Any) -> pa.Array:
+    """Intervals and periods of pandas, which Arrow cannot compare."""
+    codes, distinct = pd.factorize(values)
+    return pa.array(distinct.astype(str)).take(pa.array(codes, mask=codes < 0))
+
+
+def plain_categories(dtype: Any) -> pd.CategoricalDtype | None:
+    """The categories of a dtype as its keys will be, if it has any."""
+    if not isinstance(dtype, pd.CategoricalDtype) or dtype.categories is None:
+        return None
+    as_text = isinstance(dtype.categories, pd.IntervalIndex | pd.PeriodIndex)
+    return pd.CategoricalDtype(dtype.categories.astype(str), dtype.ordered) if as_text else dtype
+
+
+def united_by(given: Sequence[tuple[GroupKey, ...]]) -> tuple[GroupKey, ...]:
+    """The keys of several summaries, which must group alike."""
+    by = given[0]
+    for other in (each for each in given[1:] if each is not by):
+        names = [[key.name for key in each] for each in (by, other)]
+        if names[0] != names[1]:
+            raise InvalidValueError(
+                f"A sketch by {listing(names[0]) or 'no key'} cannot be merged with one by "
+                f"{listing(names[1]) or 'no key'}."
+            )
+        by = tuple(map(_united_key, by, other))
+    return by
+
+
+def _united_key(a: GroupKey, b: GroupKey) -> GroupKey:
+    if not (a.period.agrees_with(b.period) if a.period and b.period else a.period is b.period):
+        raise InvalidValueError(
+            f"The sketches cut {a.name!r} into different time buckets. Give them one freq. If its "
+            "buckets count from the first day, also give them one origin, or update one sketch."
+        )
+    period = a.period if a.period and a.period.start else b.period
+    return replace(a, period=period, categories=a.categories or b.categories)
+
+
+class Numbered(NamedTuple):
+    """Rows by their distinct keys."""
+
+    #: Each row's code, as uint32. Not every code need be in use.
+    codes: Any
+    #: For each group, its code, its number of rows, and its key.
+    used: Ints
+    rows: Ints
+    keys: KeyColumns
+
+    def groups(self, order: Ints | None = None) -> Any:
+        """Each row's group, or the place of that group in `order`. The codes are overwritten."""
+        new = np.empty(int(self.used.max(initial=-1)) + 1, np.uint32)
+        new[self.used if order is None else self.used[order]] = np.arange(len(self.used))
+        grouping.recode(self.codes, new)
+        return self.codes
+
+
+def numbered(columns: KeyColumns) -> Numbered:
+    codes, size = _codes(columns[0])
+    for column in columns[1:]:
+        more, factor = _codes(column)
+        codes, size = _whole_codes(codes.astype(np.int64) * factor + more, None)
+    rows, example = np.zeros(size, np.uint32), np.empty(size, np.uint32)
+    grouping.count_codes(codes, rows, example)
+    used = np.flatnonzero(rows)
+    example = pa.array(example[used])
+    keys = [_decoded(column.take(example)) for column in columns]
+    return Numbered(codes, used, rows[used].astype(np.int64), keys)
+
+
+def _codes(column: pa.Array) -> tuple[Any, int]:
+    """Codes that are equal where the keys are and 0 where they are missing, and a bound on them."""
+    if column.null_count == len(column):
+        return np.zeros(len(column), np.uint32), 1
+    if pa.types.is_dictionary(column.type):
+        inner, size = _codes(column.dictionary)
+        codes = _shifted(column.indices)
+        grouping.recode(codes, np.append(np.uint32(0), inner))
+        return codes, size
+    if types.family(types.of_arrow(column.type)) in (types.OTHER, "float"):
+        encoded = column.dictionary_encode()
+        return _shifted(encoded.indices), len(encoded.dictionary) + 1
+    block = _block(column)
+    return _whole_codes(block.values, block.nulls)
+
+
+def _whole_codes(values: Any, nulls: Any) -> tuple[Any, int]:
+    known = values if nulls is None else values[~nulls]
+    low, high = (int(known.min()), int(known.max())) if len(known) else (0, 0)
+    if high - low > min(_SPARSEST * len(values) + 1024, 2**31):
+        encoded = pa.array(values, mask=nulls).dictionary_encode()
+        return _shifted(encoded.indices), len(encoded.dictionary) + 1
+    codes = np.subtract(values, np.uint32((low - 1) % 2**32), dtype=np.uint32, casting="unsafe")
+    if nulls is not None:
+        codes *= ~nulls
+    return codes, high - low + 2
+
+
+def _shifted(indices: pa.Array) -> Any:
+    block = _block(indices)
+    codes = np.add(block.values, np.uint32(1), dtype=np.uint32, casting="unsafe")
+    return codes if block.nulls is None else codes * ~block.nulls
+
+
+def _block(column: pa.Array) -> Block:
+    return arrow_block([column], np.zeros(1, np.int64))
+
+
+def _decoded(column: pa.Array) -> pa.Array:
+    column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+    plain = widening.plain_type(column.type)
+    return column if column.type == plain else column.cast(plain)
+
+
+def hashes(keys: KeyColumns) -> Any:
+    """A uint64 for each group, which is the same in every type that its key may widen to."""
+    mixed = np.zeros(len(keys[0]), np.uint64)
+    for column in keys:
+        grouping.mix(mixed, _words(column))
+    return mixed
+
+
+def _words(column: pa.Array) -> Any:
+    words, type_ = np.zeros(len(column), np.uint64), types.of_arrow(column.type)
+    if column.null_count == len(column):
+        return words
+    if type_ == types.OTHER:
+        data = column.cast(pa.large_binary()).fill_null(b"")
+        offsets = np.frombuffer(data.buffers()[1], np.int64)[data.offset :]
+        content = np.frombuffer(data.buffers()[2] or b"", np.uint8)
+        grouping.hash_texts(frozen(content), frozen(offsets), words)
+        return words
+    block = _block(column)
+    if types.widen(type_, "float64") == "float64":
+        words = block.converted("float64").values.astype(np.float64).view(np.uint64)
+    else:
+        words = block.values.astype(np.int64).view(np.uint64) * np.uint64(types.step(type_))
+    return words * column.is_valid().to_numpy(False) if column.null_count else words
+
+
+def joined(by: Sequence[GroupKey], parts: Sequence[KeyColumns]) -> KeyColumns:
+    """The keys of all parts end to end, in types that hold them all."""
+    return [_joined(key.name, arrays) for key, *arrays in zip(by, *parts, strict=True)]
+
+
+def check_joinable(by: Sequence[GroupKey], parts: Sequence[KeyColumns]) -> None:
+    for key, *arrays in zip(by, *parts, strict=True):
+        if len({array.type for array in arrays}) > 1:
+            _joined(key.name, arrays)
+
+
+def _joined(name: Hashable, arrays: Sequence[pa.Array]) -> pa.Array:
+    if len({array.type for array in arrays}) > 1:
+        seen = {_described(array): "" for array in arrays}
+        try:
+            kind = widening.unite(name, seen)
+            wide = [widening.widened(pa.chunked_array([array]), kind) for array in arrays]
+        except (InvalidTypeError, pa.ArrowException) as error:
+            found = " and ".join(sorted({widening.describe(k.type) for k in seen if not k.empty}))
+            raise InvalidTypeError(
+                f"The key {name!r} is {found} in different rows, and no type holds all of its "
+                "values. Convert it to one type."
+            ) from error
+        arrays = [chunk for array in wide for chunk in array.chunks] or [pa.nulls(0, kind)]
+    return pa.concat_arrays(arrays)
+
+
+def _described(array: pa.Array) -> widening.ColumnType:
+    empty = array.null_count == len(array)
+    negative = not empty and pa.types.is_signed_integer(array.type) and pc.min(array).as_py() < 0
+    return widening.ColumnType(array.type, negative=negative, empty=empty)
+
+
+def places_among(by: Sequence[GroupKey], known: KeyColumns, keys: KeyColumns) -> Ints:
+    """For each of `keys`, its place among the distinct `known` ones, or -1."""
+    both = numbered(joined(by, [known, keys]))
+    groups, places = both.groups(), np.full(len(both.used), -1)
+    places[groups[: len(known[0])]] = np.arange(len(known[0]))
+    return np.asarray(places[groups[len(known[0]) :]])
+
+
+def sorted_index(by: Sequence[GroupKey], keys: KeyColumns) -> tuple[Ints, pd.MultiIndex]:
+    """The order in which pandas lists these groups, and their index in that order."""
+    levels, codes = zip(*map(_level, by, keys), strict=True)
+    order = np.empty(len(codes[0]), np.int64)
+    if len(by) == 1:
+        order[codes[0]] = np.arange(len(order))
+    else:
+        order = np.lexsort(codes[::-1])
+    names = [key.name for key in by]
+    return order, pd.MultiIndex(
+        levels, [c[order] for c in codes], names=names, verify_integrity=False
+    )
+
+
+def _level(key: GroupKey, column: pa.Array) -> tuple[pd.Index, Any]:
+    """The distinct keys in order with the missing one last, and each group's place among them."""
+    distinct = numbered([column])
+    [values] = distinct.keys
+    values = values.cast(pa.float64()) if values.type == pa.null() else values
+    is_whole = pa.types.is_integer(values.type) or values.type == pa.bool_()
+    if is_whole and values.null_count:
+        level = pd.Index(widening.pandas_dtype(values.type, nulls=True).__from_arrow__(values))
+    else:
+        series = values.to_pandas()
+        series = series.where(series.notna(), np.nan) if series.dtype == object else series
+        level = pd.Index(series, dtype=series.dtype, tupleize_cols=False)
+    ranks = values
+    if key.categories is not None and key.period is None:
+        places = key.categories.categories.get_indexer(level)
+        if (places < 0).sum() == values.null_count:
+            level = pd.CategoricalIndex(pd.Categorical.from_codes(places, dtype=key.categories))
+            ranks = pa.array(places, mask=places < 0)
+    order = pc.sort_indices(ranks).to_numpy().astype(np.int64)
+    return level.take(order), distinct.groups(order)

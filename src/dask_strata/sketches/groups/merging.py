@@ -1,0 +1,140 @@
+"""Merging summaries by group. Values are put side by side, and counted once they are many."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from dask_strata.columns.ragged import Flags, Ints, Ragged, offsets_of
+from dask_strata.sketches import merging
+from dask_strata.sketches.alignment import retyped, united_columns
+from dask_strata.sketches.backends import kernels_holding
+from dask_strata.sketches.groups import keys as group_keys
+from dask_strata.sketches.groups.keys import KeyColumns
+from dask_strata.sketches.groups.summary import (
+    SKETCH_ANSWERS,
+    GroupSummary,
+    RowCounts,
+    check_answers,
+)
+from dask_strata.sketches.kernels import Precision
+from dask_strata.sketches.summary import Summary
+
+#: So many values for each of 1/`eps` take about the room of a segment's entries.
+_VALUES_KEPT = 12
+
+
+def united(summaries: Sequence[GroupSummary], n_quantiles: int, n_ranges: int = 1) -> GroupSummary:
+    """One summary of all their rows, which are one of `n_ranges`. No values are counted."""
+    by = group_keys.united_by([each.by for each in summaries])
+    found = group_keys.numbered(group_keys.joined(by, [each.keys for each in summaries]))
+    n_groups = len(found.used)
+    # The hash makes the ranges nearly equal, so one of them tells of all.
+    likely = n_ranges * max(n_groups - 6 * n_groups**0.5, 0)
+    check_answers(max(n_groups, likely), max(len(each.names) for each in summaries), n_quantiles)
+    settings = merging.settings_of(summaries)
+    rule = merging.precision(settings["eps"], settings["leaves"])
+    return replace(_placed(summaries, found.groups(), found.keys, rule), by=by, **settings)
+
+
+def _placed(
+    summaries: Sequence[GroupSummary], groups: Ints, keys: KeyColumns, rule: Precision | None
+) -> GroupSummary:
+    """The summaries in one, whose groups have `keys`. `groups` has the new number of each group.
+
+    Entries are merged by `rule`. Without one, no two summaries share a group.
+    """
+    names, types, columns = united_columns(summaries)
+    summaries = [retyped(each, types[own]) for each, own in zip(summaries, columns, strict=True)]
+    height, width = len(keys[0]), len(names)
+    ends = offsets_of([each.n_groups for each in summaries])
+    places = np.split(groups.astype(np.int64), ends[1:-1])
+    segments = [
+        at if width == len(own) == 1 else (own[:, None] * height + at).ravel()
+        for own, at in zip(columns, places, strict=True)
+    ]
+    kernels, entries, counts = kernels_holding(summaries[0].values), None, None
+    parts = list(zip(segments, summaries, strict=True))
+    values = kernels.gather(width * height, [(at, each.values) for at, each in parts])
+    if counted := [(at, each.entries) for at, each in parts if each.entries is not None]:
+        if rule is None:
+            entries = kernels.gather(width * height, counted)
+        else:
+            spread = [kernels.gather(width * height, [part]) for part in counted]
+            merging.check_totals(names, *(each.total for each in spread))
+            entries = merging.merged(spread, rule)
+    if any(each.n_groups and (each.counts or len(each.names) < width) for each in summaries):
+        rows, count, present = (np.zeros(height * n, np.int64) for n in (1, width, width))
+        for (at, each), own in zip(parts, places, strict=True):
+            added = each.row_counts
+            rows[own] += added.rows
+            count[at] += added.count
+            present[at] += np.tile(added.rows, len(each.names)) - added.missing
+        counts = RowCounts(rows, count, np.tile(rows, width) - present)
+    return replace(
+        summaries[0], keys=keys, names=names, types=types, values=values, entries=entries,
+        counts=counts,
+    )  # fmt: skip
+
+
+def combine(summaries: Sequence[GroupSummary], n_ranges: int = 1) -> GroupSummary:
+    """One summary of all their rows, with no more values than entries would take room."""
+    whole = summaries[0] if len(summaries) == 1 else united(summaries, SKETCH_ANSWERS, n_ranges)
+    return counted(whole, whole.values.lengths > _VALUES_KEPT / whole.eps)
+
+
+def counted(summary: GroupSummary, chosen: Flags) -> GroupSummary:
+    """With the values of the `chosen` segments turned into entries."""
+    values, kernels = summary.values, kernels_holding(summary.values)
+    filled = values.lengths > 0
+    if not (chosen & filled).any():
+        return summary
+    kept = Ragged.empty(len(values), [array.dtype for array in values.arrays])
+    if not chosen[filled].all():
+        numbers = np.arange(len(values))
+        kept, values = (
+            kernels.gather(len(values), [(np.where(side, numbers, -1), values)])
+            for side in (~chosen, chosen)
+        )
+    rule = merging.precision(summary.eps, summary.leaves)
+    entries: Summary = kernels.count(values, rule)
+    both = [entries] if summary.entries is None else [summary.entries, entries]
+    merging.check_totals(summary.names, *(each.total for each in both))
+    entries = merging.merged(both, rule) if len(both) > 1 else entries
+    # Values of several partitions were summed as those of one.
+    longest = int(values.lengths.max()) * summary.weighted
+    rounding = max(summary.rounding, merging.rounding_of(longest, summary.eps) if longest else 0)
+    return replace(
+        summary, values=kept, entries=entries, counts=summary.row_counts, rounding=rounding
+    )
+
+
+def settled(summary: GroupSummary) -> GroupSummary:
+    """With either entries or sorted values in each segment, whichever takes less room."""
+    values = summary.values
+    if len(values.arrays) > 1:
+        summary = counted(summary, np.ones(len(values), bool))
+        return replace(summary, values=Ragged.empty(len(values), [np.int64]))
+    if summary.entries is not None:
+        summary = counted(summary, summary.entries.lengths > 0)
+    distinct = kernels_holding(values).sort(summary.values)
+    return counted(summary, 3 * distinct < summary.values.lengths)
+
+
+def joined(ranges: Sequence[GroupSummary]) -> GroupSummary:
+    """The settled ranges of the same rows as one summary, with its groups in order."""
+    by = ranges[0].by
+    keys = group_keys.joined(by, [each.keys for each in ranges])
+    check_answers(len(keys[0]), len(ranges[0].names), SKETCH_ANSWERS)
+    order, index = group_keys.sorted_index(by, keys)
+    groups = np.empty_like(order)
+    groups[order] = np.arange(len(order))
+    whole = _placed(ranges, groups, [column.take(order) for column in keys], None)
+    whole = replace(whole, rounding=max(each.rounding for each in ranges))
+    vars(whole)["index"] = index
+    return whole
+
+
+def finished(summaries: Sequence[GroupSummary]) -> GroupSummary:
+    """One summary of all their rows, which can answer questions."""
+    return summaries[0] if len(summaries) == 1 else joined([settled(combine(summaries))])

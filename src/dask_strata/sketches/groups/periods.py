@@ -1,0 +1,184 @@
+"""The time buckets of a `pandas.Grouper`, found for each partition on its own.
+
+pandas counts buckets such as "7h" or "2W" from the data's first day. Those need that day as their
+`start`, which then stays, so that all partitions and later rows share one set of buckets.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from pandas.tseries import offsets
+from pandas.tseries.frequencies import to_offset
+
+from dask_strata.columns import types
+from dask_strata.columns.blocks import arrow_block
+from dask_strata.errors import InvalidValueError
+
+_HOUR, _DAY = pd.Timedelta(hours=1), pd.Timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class Period:
+    freq: str
+    #: Whether a bucket includes its right end, and whether it is named after that end.
+    closed_right: bool
+    label_right: bool
+    #: "start_day" or "start" of the data, "epoch", or a time. `offset` shifts it, in nanoseconds.
+    origin: str
+    offset: int
+    #: The data's earliest time, if the buckets depend on it.
+    start: str | None = None
+
+    @classmethod
+    def of(cls, grouper: Any) -> Self:
+        freq, origin, shift = grouper.freq, grouper.origin, pd.Timedelta(grouper.offset or 0)
+        if origin in ("end", "end_day"):
+            raise InvalidValueError(f"Buckets cannot count from origin={origin!r}. Give a time.")
+        if freq.n < 1 or isinstance(freq, offsets.BusinessHour) or not _is_named(freq):
+            raise InvalidValueError(f"The frequency {freq!r} cannot be grouped by.")
+        sides = grouper.closed == "right", grouper.label == "right"
+        return cls(freq.freqstr, *sides, str(origin), shift.value)
+
+    @property
+    def _step(self) -> pd.Timedelta | None:
+        """The length of a bucket, unless the calendar decides it."""
+        freq = to_offset(self.freq)
+        is_fixed = isinstance(freq, offsets.Tick) and not isinstance(freq, offsets.Day)
+        return pd.Timedelta(freq) if is_fixed else None
+
+    def needs_start(self, *, zoned: bool) -> bool:
+        if self.start is not None:
+            return False
+        if (step := self._step) is None:
+            shifts = self.origin == "start" and isinstance(to_offset(self.freq), offsets.Tick)
+            return shifts or (to_offset(self.freq).n > 1 and not self._has_own_origin)
+        if self.origin == "start_day":
+            return bool((_HOUR if zoned else _DAY) % step)
+        return self.origin == "start"
+
+    @property
+    def _has_own_origin(self) -> bool:
+        """Whether pandas heeds an origin that does not depend on the data."""
+        return isinstance(to_offset(self.freq), offsets.Tick) and not self.origin.startswith(
+            "start"
+        )
+
+    def starting(self, earliest: Any) -> Self:
+        """With its `start`, as the clock of the data's zone showed it."""
+        return self if pd.isna(earliest) else replace(self, start=str(pd.Timestamp(earliest)))
+
+    def agrees_with(self, other: "Period") -> bool:
+        """Whether the two make the same buckets."""
+        if replace(self, start=None) != replace(other, start=None):
+            return False
+        if self.start is None or other.start is None:
+            return True
+        times = pa.array([pd.Timestamp(other.start)])
+        return bool(self.labels(times).equals(other.labels(times)))
+
+    def labels(self, times: pa.Array) -> pa.Array:
+        """The bucket of each timestamp or date."""
+        if pa.types.is_date(times.type):
+            times = times.cast(pa.timestamp("s"))
+        if times.null_count == len(times):
+            return times
+        step = self._step
+        kind, unit = times.type, types.step(f"duration[{times.type.unit}]")
+        if step is not None and (step.value % unit or self.offset % unit):
+            kind, unit = pa.timestamp("ns", kind.tz), 1
+            times = times.cast(kind)
+        nulls = arrow_block([times], np.zeros(1, np.int64)).nulls
+        known = times if nulls is None else times.filter(~nulls)
+        found = np.zeros(len(times), np.int64)
+        found[slice(None) if nulls is None else ~nulls] = (
+            self._by_calendar(known, unit)
+            if step is None
+            else self._by_step(known, step.value // unit, unit)
+        )
+        return pa.array(found, kind, mask=nulls)
+
+    def _origin(self, zone: Any) -> pd.Timestamp:
+        """A time at which a bucket begins."""
+        first = _in_zone(pd.Timestamp(self.start or "1970-01-01"), zone)
+        named = {"start": first, "epoch": pd.Timestamp("1970-01-01")}
+        named["start_day"] = first.tz_localize(None).normalize()
+        origin = named[self.origin] if self.origin in named else pd.Timestamp(self.origin)
+        return _in_zone(origin, zone) + pd.Timedelta(self.offset)
+
+    def _by_step(self, times: pa.Array, step: int, unit: int) -> Any:
+        ticks = clock = _ticks(times)
+        zone = times.type.tz
+        if zone and self.origin == "start_day" and self.start is None:
+            # Such buckets divide an hour, and follow the local clock.
+            clock, zone = _ticks(pc.local_timestamp(times)), None
+        origin = self._origin(zone and times[0].as_py().tzinfo)
+        past = (clock - _nanoseconds(origin) // unit % step - self.closed_right) % step
+        return ticks - past - self.closed_right + step * self.label_right
+
+    def _by_calendar(self, times: pa.Array, unit: int) -> Any:
+        """pandas finds the buckets of the distinct midnights and days, on the local clock."""
+        freq, zone = to_offset(self.freq), times.type.tz and times[0].as_py().tzinfo
+        first, shift = pd.Timestamp(self.start or "1970-01-01").tz_localize(None), 0
+        if isinstance(freq, offsets.Tick):
+            first = self._origin(zone).tz_localize(None)
+            shift = (first - first.normalize()).value // unit
+        days, rest = np.divmod(_ticks(pc.local_timestamp(times)) - shift, _DAY.value // unit)
+        codes, halves = pd.factorize(2 * days + (rest > 0), sort=True)
+        moments = pd.DatetimeIndex((halves * 43_200).astype("M8[s]"))
+        if freq.n > 1:
+            # One more time stands in a bucket before all the others, from which pandas counts.
+            anchor = first.normalize().as_unit("s")
+            if anchor != first and not isinstance(freq, offsets.Tick):
+                anchor += pd.Timedelta(hours=12).as_unit("s")
+            anchor = self._moved_back(anchor, moments[0], freq)
+            moments, codes = moments.insert(0, anchor), codes + 1
+        sizes = pd.Series(0, moments).groupby(self._grouper(freq)).size()
+        labels = sizes.index.repeat(sizes.to_numpy()).as_unit("s")
+        wall = pd.DatetimeIndex(
+            (labels.asi8 * (10**9 // unit) + shift).astype(f"M8[{times.type.unit}]")
+        )
+        return _in_zone(wall, zone).asi8[codes]
+
+    def _moved_back(self, anchor: pd.Timestamp, limit: pd.Timestamp, freq: Any) -> pd.Timestamp:
+        """`anchor`, or a time that is a whole number of buckets before it and not after `limit`."""
+        if anchor <= limit:
+            return anchor
+        if not isinstance(freq, offsets.Tick):
+            sizes = pd.Series(0, [anchor]).groupby(self._grouper(freq)).size()
+            anchor = sizes.index[sizes > 0][0]
+        steps = 1
+        while anchor - steps * freq > limit:
+            steps *= 2
+        return anchor - steps * freq
+
+    def _grouper(self, freq: Any) -> pd.Grouper:
+        closed, label = (("left", "right")[side] for side in (self.closed_right, self.label_right))
+        return pd.Grouper(freq=freq, closed=closed, label=label)
+
+
+def _is_named(freq: Any) -> bool:
+    """Whether its name stands for it, as it does not for a calendar of holidays."""
+    try:
+        return bool(to_offset(freq.freqstr) == freq)
+    except ValueError:
+        return False
+
+
+def _ticks(times: pa.Array) -> Any:
+    return times.view(pa.int64()).to_numpy()
+
+
+def _nanoseconds(moment: pd.Timestamp) -> int:
+    return int(moment.asm8.view(np.int64)) * types.step(f"duration[{moment.unit}]")
+
+
+def _in_zone(moments: Any, zone: Any) -> Any:
+    """A time that a change of the clocks skips or repeats is the first one that there is."""
+    if moments.tz is not None:
+        return moments.tz_convert(zone) if zone else moments.tz_localize(None)
+    first = np.ones(len(moments), bool) if isinstance(moments, pd.Index) else True
+    return moments.tz_localize(zone or None, ambiguous=first, nonexistent="shift_forward")

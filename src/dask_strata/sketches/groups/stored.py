@@ -1,0 +1,53 @@
+"""The stored form of a settled summary by group."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dask_strata import storage
+from dask_strata.columns.ragged import Ragged
+from dask_strata.sketches.groups.keys import GroupKey
+from dask_strata.sketches.groups.periods import Period
+from dask_strata.sketches.groups.summary import GroupSummary, RowCounts
+from dask_strata.sketches.table import TableSummary
+
+
+def pack(summary: GroupSummary) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """What the manifest says of each key, and the parts besides those of any sketch."""
+    parts = {
+        "groups": pa.table({str(i): column for i, column in enumerate(summary.keys)}),
+        "rows": summary.row_counts.rows,
+        "value_offsets": summary.values.offsets,
+        "values": summary.values.arrays[0],
+    }
+    by = []
+    for i, key in enumerate(summary.by):
+        period = key.period and asdict(key.period)
+        ordered = key.categories and bool(key.categories.ordered)
+        by.append(
+            {"name": storage.names_to_json([key.name])[0], "period": period, "ordered": ordered}
+        )
+        if key.categories is not None:
+            parts[f"categories_{i}"] = pa.table({"0": pa.array(key.categories.categories)})
+    return by, parts
+
+
+def unpack(table: TableSummary, by: list[Mapping[str, Any]], parts: Any) -> GroupSummary:
+    keys = []
+    for i, key in enumerate(by):
+        [name], categories = storage.names_from_json([key["name"]]), None
+        if key["ordered"] is not None:
+            levels = pd.Index(parts[f"categories_{i}"][0].to_pandas()).rename(None)
+            categories = pd.CategoricalDtype(levels, key["ordered"])
+        keys.append(GroupKey(name, key["period"] and Period(**key["period"]), categories))
+    return GroupSummary(
+        tuple(keys), [column.combine_chunks() for column in parts["groups"].columns], table.names,
+        table.types, Ragged(parts["value_offsets"], (np.asarray(parts["values"]),)),
+        table.entries if table.entries.size else None,
+        RowCounts(parts["rows"], table.count, table.missing), table.n_rows, table.eps,
+        table.nonzero, table.leaves, table.weighted, table.rounding,
+    )  # fmt: skip

@@ -1,0 +1,182 @@
+"""The summary of a table by group. Column `c` of group `g` is the segment `c * n_groups + g`.
+
+A segment keeps its values themselves while they take less room than entries would. While summaries
+are being merged, it may have both. Once they are *settled*, it has either entries or sorted values.
+"""
+
+import sys
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged
+from dask_strata.columns.types import Keys, Types
+from dask_strata.errors import TooLargeError
+from dask_strata.sketches.backends import kernels_holding
+from dask_strata.sketches.groups import keys as group_keys
+from dask_strata.sketches.groups.keys import GroupKey, KeyColumns
+from dask_strata.sketches.results import Labels
+from dask_strata.sketches.summary import ENTRY_DTYPES, Summary, ranks_of
+from dask_strata.sketches.table import TableSummary, keys_up_to
+
+#: The most groups x columns x quantiles of a result. A sketch counts as five quantiles.
+MOST_ANSWERS, SKETCH_ANSWERS = 250_000_000, 5
+
+
+def check_answers(n_groups: float, n_columns: int, n_quantiles: int) -> None:
+    if n_groups * n_columns * n_quantiles > MOST_ANSWERS:
+        raise TooLargeError(
+            f"There are {n_groups:,.0f} groups or more, each with {n_columns * n_quantiles:,} "
+            f"answers for {n_columns:,} columns. The most is {MOST_ANSWERS:,} answers in all. "
+            "Use coarser keys, fewer columns or fewer quantiles, or filter the rows."
+        )
+
+
+class RowCounts(NamedTuple):
+    """The rows of each group, and for each segment those that count and those that are missing."""
+
+    rows: Ints
+    count: Ints  # type: ignore[assignment]
+    missing: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class GroupSummary:
+    by: tuple[GroupKey, ...]
+    keys: KeyColumns
+    names: pd.Index
+    types: Types
+    #: Keys, and then their weights unless each is one row. A sparse column's zeros are one value.
+    values: Ragged
+    #: None where no segment has entries, and where each row gave every column a value. With a
+    #: group for every few rows, these would take several times the room of the values.
+    entries: Summary | None
+    counts: RowCounts | None
+    #: As in `TableSummary`.
+    n_rows: int
+    eps: float
+    nonzero: bool = False
+    leaves: int = 0
+    weighted: bool = False
+    rounding: float = 0.0
+
+    @classmethod
+    def empty(cls, by: tuple[GroupKey, ...], eps: float, nonzero: bool) -> Self:
+        keys, values = [pa.nulls(0) for _ in by], Ragged.empty(0, [np.int64])
+        return cls(by, keys, pd.Index([]), np.empty(0, object), values, None, None, 0, eps, nonzero)
+
+    def __sizeof__(self) -> int:
+        arrays = sum(array.nbytes for array in (*self.keys, *(self.counts or ())))
+        return sys.getsizeof(self.values) + sys.getsizeof(self.entries) + int(arrays)
+
+    @property
+    def n_groups(self) -> int:
+        return len(self.keys[0])
+
+    @property
+    def row_counts(self) -> RowCounts:
+        if self.counts is not None:
+            return self.counts
+        lengths = self.values.lengths
+        return RowCounts(lengths[: self.n_groups], lengths, np.zeros_like(lengths))
+
+    def segments(self, columns: Ints, groups: Ints | None = None) -> Ints:
+        groups = np.arange(self.n_groups) if groups is None else groups
+        return np.asarray((columns[:, None] * self.n_groups + groups).ravel())
+
+    def take(self, columns: Ints, groups: Ints | None = None) -> Self:
+        """Some columns, of all groups or of some."""
+        chosen, (rows, count, missing) = self.segments(columns, groups), self.row_counts
+        kernels, keys = kernels_holding(self.values), self.keys
+        if groups is not None:
+            rows, keys = rows[groups], [column.take(groups) for column in keys]
+        counts = RowCounts(rows, count[chosen], missing[chosen])
+        return replace(
+            self, keys=keys, names=self.names.take(columns), types=self.types[columns],
+            values=kernels.take(self.values, chosen),
+            entries=self.entries and kernels.take(self.entries, chosen),
+            counts=None if self.counts is None and len(columns) else counts,
+        )  # fmt: skip
+
+    def between(self, first: int, stop: int) -> Self:
+        """Some neighbouring groups. Those of a single column share its memory."""
+        if len(self.names) != 1 or self.entries is not None:
+            return self.take(np.arange(len(self.names)), np.arange(first, stop))
+        counts = self.counts and RowCounts(*(array[first:stop] for array in self.counts))
+        keys = [column[first:stop] for column in self.keys]
+        return replace(self, keys=keys, values=self.values.between(first, stop), counts=counts)
+
+    @property
+    def by_column(self) -> list[Ragged]:
+        ends = np.arange(len(self.names) + 1) * self.n_groups
+        return [
+            Ragged(runs.offsets[ends], runs.arrays)
+            for runs in (self.values, self.entries)
+            if runs is not None
+        ]
+
+    def with_keys(self, types: Types, keys: list[Keys]) -> Self:
+        entries = self.entries and self.entries.with_first(keys[1])
+        return replace(self, types=types, values=self.values.with_first(keys[0]), entries=entries)
+
+    # What follows is for a settled summary, whose groups are in order.
+
+    @cached_property
+    def index(self) -> pd.MultiIndex:
+        return group_keys.sorted_index(self.by, self.keys)[1]
+
+    @property
+    def labels(self) -> Labels:
+        return Labels(self.names, self.types, self.index)
+
+    @cached_property
+    def _counted(self) -> TableSummary:
+        """The segments that have entries. The others are empty there."""
+        _, count, missing = self.row_counts
+        entries = self.entries or Summary.empty(len(self.values), ENTRY_DTYPES)
+        return TableSummary(
+            self.names, self.types, entries, count, missing, self.n_rows, self.eps, self.nonzero,
+            self.leaves, self.weighted, self.rounding,
+        )  # fmt: skip
+
+    @property
+    def count(self) -> Ints:
+        return self._counted.count
+
+    @property
+    def missing(self) -> Ints:
+        return self._counted.missing
+
+    @property
+    def total(self) -> Floats:
+        return self._counted.total + self.values.lengths
+
+    @property
+    def has_values(self) -> Flags:
+        return self.total > 0
+
+    @property
+    def rank_error(self) -> Floats:
+        return self._counted.rank_error
+
+    def quantiles(self, q: Floats) -> tuple[Keys, Floats]:
+        """Segments by quantiles: the keys, and their proven errors."""
+        check_answers(self.n_groups, len(self.names), len(q))
+        shape, lengths = (len(self.values), len(q)), self.values.lengths[:, None]
+        keys, errors = np.zeros(shape, np.int64), np.zeros(shape)
+        if self.entries is not None:
+            keys, errors = self._counted.quantiles(q)
+        if self.values.size:
+            ranks = np.ceil(ranks_of(q, lengths, weighted=self.weighted)).clip(1, lengths)
+            places = self.values.offsets[:-1, None] + ranks.astype(np.int64) - 1
+            keys = np.where(lengths > 0, self.values.arrays[0][places], keys)
+        return keys, errors
+
+    def shares(self, keys: Ragged) -> Floats:
+        lengths = np.repeat(self.values.lengths, keys.lengths)
+        kept = keys_up_to(self.values, keys) / np.maximum(lengths, 1)
+        return np.where(lengths > 0, kept, self._counted.shares(keys))

@@ -1,0 +1,82 @@
+"""Time buckets equal pandas', however the rows are partitioned."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracles import cut_up
+
+import dask_strata as ds
+
+FIXED = ["15min", "h", "6h", "7h", "48h"]
+CALENDAR = ["D", "3D", "W", "2W-WED", "MS", "ME", "2MS", "2ME", "QS", "QE", "YE", "B"]
+
+
+def counts_by_pandas(frame, grouper):
+    sizes = frame.groupby(grouper).size()
+    return sizes[sizes > 0]
+
+
+def assert_same(sketch, expected):
+    found = sketch.count["x"]
+    assert list(found.items()) == list(expected.items())
+
+
+@settings(max_examples=200)
+@given(
+    st.integers(0, 2**32),
+    st.sampled_from(FIXED + CALENDAR),
+    st.sampled_from([None, "UTC", "Europe/Oslo", "Asia/Kathmandu"]),
+    st.sampled_from(["s", "ns"]),
+    st.sampled_from([{}, {}, {"closed": "right"}, {"closed": "left"}, {"label": "right"}]),
+    st.sampled_from([{}, {}, {"origin": "epoch"}, {"offset": "5min"}, {"origin": "start"}]),
+)
+def test_buckets_equal_pandas(seed, freq, zone, unit, sides, origin):
+    rng = np.random.default_rng(seed)
+    half_hours = rng.integers(0, 20_000, 200) + rng.integers(-(10**6), 10**6)
+    times = pd.DatetimeIndex((half_hours * 1800).astype("M8[s]")).as_unit(unit)
+    times = times.tz_localize("UTC").tz_convert(zone) if zone else times
+    if zone and times.year.min() < 1987:
+        return  # Offsets of odd minutes move even hourly buckets in pandas.
+    options = {"key": "t", "freq": freq, **sides, **(origin if freq in FIXED else {})}
+    frame = pd.DataFrame({"t": times, "x": 1.0})
+    sketch = ds.sketch(cut_up(frame, 3, rng), by=pd.Grouper(**options)).compute()
+    assert_same(sketch, counts_by_pandas(frame, pd.Grouper(**options)))
+
+
+def test_the_day_on_which_clocks_change_has_23_hours():
+    times = pd.date_range("2024-03-30", "2024-04-01 23:00", freq="h", tz="Europe/Oslo")
+    sketch = ds.sketch(pd.DataFrame({"t": times, "x": 1}), by=pd.Grouper(key="t", freq="D"))
+    assert sketch.compute().count["x"].tolist() == [24, 23, 24]
+
+
+def test_dates_missing_times_and_far_sentinels():
+    times = np.array(["2024-01-31", "2024-01-01", "NaT", "9999-12-31"], "M8[s]")
+    for column in times, times.astype("M8[D]").astype(object):
+        frame = pd.DataFrame({"t": column, "x": [1, 2, 3, 4]})
+        found = ds.exact_quantile(frame, 1, by=pd.Grouper(key="t", freq="MS"))["x"]
+        assert found.tolist() == [2, 4, 3]
+        assert [str(each)[:10] for each in found.index] == ["2024-01-01", "9999-12-01", "NaT"]
+
+
+@pytest.mark.parametrize("freq", ["7h", "3D", "2W", "2MS", "2ME"])
+def test_later_rows_keep_the_buckets_of_the_first(freq):
+    frame = pd.DataFrame({"t": pd.date_range("2023-01-03 05:00", periods=900, freq="11h"), "x": 1})
+    by = pd.Grouper(key="t", freq=freq)
+    sketch = ds.Sketch(by=by).update(frame[500:])
+    labels = sketch.count.index
+    found = sketch.update(frame[:500]).count["x"]
+    assert found.sum() == 900
+    assert labels.isin(found.index).all()
+    assert found.index.isin(pd.date_range(found.index[0], found.index[-1], freq=freq)).all()
+
+
+def test_sketches_with_other_buckets_do_not_merge():
+    frame = pd.DataFrame({"t": pd.date_range("2024-01-01", periods=9), "x": 1})
+    first, second, third = (
+        ds.sketch(frame[start:], by=pd.Grouper(key="t", freq="3D")).compute() for start in (0, 1, 3)
+    )
+    assert first.merge(third).count["x"].tolist() == [3, 6, 6]
+    with pytest.raises(ds.StrataError, match="different time buckets"):
+        first.merge(second)
