@@ -1,5 +1,6 @@
 """The manual's examples run, and the example notebook does."""
 
+import doctest
 import re
 from contextlib import suppress
 
@@ -43,6 +44,15 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     finally:
         with suppress(ValueError):
             Client.current().close()
+
+
+@pytest.mark.parametrize("name", ds.__all__)
+def test_every_public_name_has_examples_that_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    found = doctest.DocTestFinder().find(getattr(ds, name), name, globs={name: getattr(ds, name)})
+    assert any(test.examples for test in found if test.name == name), "It has no Examples."
+    assert not sum(runner.run(test).failed for test in found)
 
 
 @pytest.mark.parametrize(("name", "model"), [("jobs", JobSpec), ("clusters", ClusterFile)])
