@@ -1,10 +1,11 @@
 """The `by` argument as group keys, and a feed of the columns to summarise by them."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pandas as pd
+from pandas.tseries.frequencies import to_offset
 
 from dask_strata.columns import types
 from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
@@ -19,6 +20,28 @@ from dask_strata.sketches.groups.leaf import Grouping
 from dask_strata.sketches.groups.periods import Period
 from dask_strata.sketches.groups.summary import SKETCH_ANSWERS
 from dask_strata.sketches.results import Labels
+
+
+def key_of_text(text: str, columns: Container[Hashable]) -> str | pd.Grouper:
+    """The `by` that `carrier` or `time:1D` stands for. A name among `columns` is never split."""
+    name, colon, freq = (part.strip() for part in text.rpartition(":"))
+    if text in columns or not colon:
+        return text
+    if _is_frequency(freq):
+        return pd.Grouper(key=name, freq=freq)
+    if name in columns:
+        raise InvalidValueError(
+            f"In the key {text!r}, {freq!r} is not a frequency. Write one as pandas does: 30s, "
+            "15min, 1h, 1D, W, MS (months), QS (quarters) or YS (years)."
+        )
+    return text  # The data lacks it, which is reported as for any other column.
+
+
+def _is_frequency(text: str) -> bool:
+    try:
+        return bool(to_offset(text).n > 0)
+    except (ValueError, OverflowError):
+        return False
 
 
 def group_keys(by: Any) -> tuple[GroupKey, ...]:
