@@ -17,7 +17,7 @@ from dask_strata.graphs.training.deadline import Clock, Pace, spread_order
 from dask_strata.learning.data import survey
 from dask_strata.learning.train import timekeeper
 from dask_strata.learning.train.step import Step
-from dask_strata.pipelines.estimators import classifier
+from dask_strata.pipelines.estimators import sharded
 
 TRAIN = blobs(200)
 
@@ -59,7 +59,7 @@ def clock(monkeypatch):
     fake = SimpleNamespace(monotonic=lambda: now[0], sleep=sleep)
     for module in (supervisor, gang, deadline, passes, worker_rank, survey, timekeeper, faults):
         monkeypatch.setattr(module, "time", fake)
-    monkeypatch.setattr(classifier, "Clock", lambda limit: Clock(limit, now[0]))
+    monkeypatch.setattr(sharded, "Clock", lambda limit: Clock(limit, now[0]))
     with dask.config.set(num_workers=1):
         yield fake
 
