@@ -11,6 +11,7 @@ import pandas as pd
 from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
 from dask_strata.index.row_features import RowFeatureIndex
 from dask_strata.pipelines.dataset import Dataset, feed_for, open_dataset
+from dask_strata.pipelines.jobs.groups import key_names, sketch_by_group
 from dask_strata.pipelines.jobs.spec import JobSpec
 from dask_strata.pipelines.sketching import Sketch, narrowed, sketch
 from dask_strata.sources.files import File, any_within, list_files
@@ -19,10 +20,11 @@ from dask_strata.sources.filters.conditions import Filter
 
 @dataclass(frozen=True, eq=False)
 class Counts:
-    """The sketch and the index of some files."""
+    """The sketch and the index of some files, and their sketch by group if the job has `by`."""
 
     sketch: Sketch
     index: RowFeatureIndex
+    groups: Sketch | None
 
     @property
     def filled(self) -> pd.Index:
@@ -39,15 +41,18 @@ class Counts:
         text = self.unordered.append(other.unordered).difference(self.filled.append(other.filled))
         if (blank := both.columns.isin(text)).any():
             both = narrowed(both, both.columns[~blank])
-        return Counts(both, index)
+        return Counts(both, index, self.groups and other.groups and self.groups.merge(other.groups))
 
     def save(self, folder: Path) -> None:
         self.sketch.save(folder / "sketch")
         self.index.save(folder / "index")
+        if self.groups:
+            self.groups.save(folder / "groups")
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        return cls(Sketch.load(folder / "sketch"), RowFeatureIndex.load(folder / "index"))
+        groups = Sketch.load(folder / "groups") if (folder / "groups").exists() else None
+        return cls(Sketch.load(folder / "sketch"), RowFeatureIndex.load(folder / "index"), groups)
 
 
 def job_files(job: JobSpec) -> list[File]:
@@ -70,7 +75,7 @@ def open_files(job: JobSpec, files: Sequence[File], *, whole: bool) -> Dataset:
     data = open_dataset(files, **options)
     schema = feed_for(data).schema
     if whole:
-        schema.positions([*job.carried, *(job.columns or ())])
+        schema.positions([*job.carried, *(job.columns or ()), *key_names(job, schema.names)])
     if job.columns is None:
         named = schema.is_feature | schema.names.isin(job.carried)
         return open_dataset(data, columns=schema.names[named])
@@ -85,9 +90,9 @@ def with_roles(job: JobSpec, data: Dataset, *roles: str | None) -> Dataset:
 
 
 def count(job: JobSpec, data: Dataset) -> Counts:
-    settings = job.stages.sketch.model_dump()
+    settings = job.stages.sketch.model_dump(exclude={"by"})
     found = sketch(with_roles(job, data, job.weights), weights=job.weights, **settings).compute()
-    return Counts(found, data.index)
+    return Counts(found, data.index, sketch_by_group(job, data))
 
 
 def merged(counts: Iterable[Counts]) -> Counts | None:

@@ -23,6 +23,7 @@ Text = Annotated[str, Field(min_length=1)]
 class SketchStage(Section):
     eps: float = Field(default=1e-3, ge=MIN_EPS, le=MAX_EPS)
     nonzero: bool = False
+    by: Texts | None = Field(default=None, min_length=1)
 
 
 class DriftStage(Section):
@@ -110,12 +111,13 @@ class JobSpec(Section):
     def reading_digest(self) -> str:
         """Changes with any setting that makes the stored sketches useless."""
         reader = {key: value for key, value in self.reader.items() if key != "storage_options"}
-        sketch = self.stages.sketch.model_dump()
+        sketch = self.stages.sketch.model_dump(exclude_none=True)
         return _digest([reader, self.columns, self.label, self.weights, self.keep, sketch])
 
     @property
     def stages_digest(self) -> str:
-        return _digest(self.stages.model_dump(exclude={"drift"}))
+        # `by` is in the other digest. Here it would change that of job files that lack it.
+        return _digest(self.stages.model_dump(exclude={"drift": True, "sketch": {"by"}}))
 
     def public(self) -> dict[str, Any]:
         """The settings, less the ones that may hold a password."""
