@@ -124,6 +124,7 @@ class _Supervisor:
                 self._check_room(encoder)
                 clock.book("sketch")
                 self._history["resumed_from"] = self._checkpoints.step
+                self._history["free_text"] = [str(name) for name in census.free_text]
                 self._history["rows"] = {
                     "read": census.read, "unlabelled": census.unlabelled, "training": 0,
                     "validation": 0,

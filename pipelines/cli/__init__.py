@@ -128,6 +128,7 @@ _command(
     _option("--max-epochs", "N", "The most passes over the rows.", type=int),
     _option("--checkpoint-dir", "DIR", "A shared folder, from which a killed fit resumes."),
     _option("--seed", "N", "The random state.", type=int, default=0),
+    _option("--text-columns", "NAMES", "Columns to read as words, not categories.", multiple=True),
     COLUMNS,
     WEIGHTS,
 )

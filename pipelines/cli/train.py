@@ -19,6 +19,7 @@ def train(
     max_epochs: int | None,
     checkpoint_dir: str | None,
     seed: int,
+    text_columns: Sequence[str],
     columns: Sequence[str],
     weights: str | None,
 ) -> Result:
@@ -32,6 +33,7 @@ def train(
         max_epochs=max_epochs,
         checkpoint_dir=checkpoint_dir,
         random_state=seed,
+        text_columns=column_names(data, text_columns) or None,
     )
     with session.working():
         model.fit(data, label, sample_weight=weights)

@@ -35,6 +35,8 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         A folder that the client and all workers reach. A fit that was cut off resumes from it, and
         a large model stays in it.
     random_state : int or None, default 0
+    text_columns : name, list of names or None, default None
+        Columns to read as words and pieces of words. Other text is read as categories.
 
     Attributes
     ----------
@@ -71,6 +73,7 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         class_sample_rate: float | Literal["auto"] = "auto",
         checkpoint_dir: storage.PathLike | None = None,
         random_state: int | None = 0,
+        text_columns: Hashable | Iterable[Hashable] | None = None,
     ) -> None:
         self.time_limit = time_limit
         self.max_epochs = max_epochs
@@ -78,6 +81,7 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         self.class_sample_rate = class_sample_rate
         self.checkpoint_dir = checkpoint_dir
         self.random_state = random_state
+        self.text_columns = text_columns
 
     def fit(self, data: Any, y: Any, sample_weight: Any = None, *, validation: Any = None) -> Self:
         """Train a new model.

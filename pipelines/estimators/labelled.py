@@ -14,10 +14,12 @@ from dask_strata.graphs.io.feeds import Feed
 from dask_strata.graphs.training.passes import Labelled
 from dask_strata.learning.data.features import Features
 from dask_strata.pipelines.dataset import feed_for, is_paths, open_dataset
-from dask_strata.pipelines.roles import arrange, feature_names, is_name
+from dask_strata.pipelines.roles import arrange, as_names, feature_names, is_name
 
 
-def training_data(data: Any, y: Any, sample_weight: Any) -> tuple[Features, Labelled]:
+def training_data(
+    data: Any, y: Any, sample_weight: Any, text_columns: Any = None
+) -> tuple[Features, Labelled]:
     if y is None:
         raise InvalidValueError(
             "fit requires y to be passed, but the target y is None. Give the label column's name, "
@@ -28,6 +30,8 @@ def training_data(data: Any, y: Any, sample_weight: Any) -> tuple[Features, Labe
     sample = feed.example if feed.source and hasattr(feed.example, "columns") else None
     schema = feed.schema.take(feed.schema.positions(names))
     features = Features.of(schema, _lacked_by_some(feed, names), _width(feed), sample)
+    if text_columns is not None:
+        features = features.with_text(as_names(text_columns))
     feed, positions = arrange(feed, names, roles)
     return features, Labelled(feed, features.layout(np.arange(len(names)), positions, feed.schema))
 

@@ -12,13 +12,14 @@ from dask.utils import parse_bytes
 from sklearn.base import BaseEstimator
 
 from dask_strata import checks, storage
-from dask_strata.errors import InvalidValueError, OccupiedPathError
+from dask_strata.errors import InvalidValueError, OccupiedPathError, listing
 from dask_strata.graphs import run
 from dask_strata.graphs.training import supervisor
 from dask_strata.graphs.training.deadline import Clock
 from dask_strata.graphs.training.executors import check_can_wait
 from dask_strata.graphs.training.passes import Labelled
 from dask_strata.graphs.training.worker_rank import RankSpec
+from dask_strata.learning.data.features import TEXT
 from dask_strata.learning.model.checkpoints import CheckpointFolder, model_path
 from dask_strata.learning.model.fitted import Model
 from dask_strata.learning.train.contracts import TrainingPlan
@@ -42,6 +43,7 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
     n_shards: int | None
     checkpoint_dir: storage.PathLike | None
     random_state: int | None
+    text_columns: Hashable | Iterable[Hashable] | None = None
     class_sample_rate: float | Literal["auto"] = "auto"
 
     def plot_history(self) -> Any:
@@ -89,6 +91,7 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
         """
         model, meta = Model.load(model_path(path))
         loaded = cls(**meta["parameters"])
+        loaded.text_columns = model.encoder.features.of_kind(TEXT).tolist() or None
         loaded._adopt(model, meta["stop_reason"], meta["history"])
         return loaded
 
@@ -118,6 +121,13 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
         history["seconds"] = clock.summary()
         self._adopt(model, fitted.stop_reason, history)
         warn_of_unlabelled(history["rows"]["unlabelled"], history["rows"]["read"])
+        if free_text := history["free_text"]:
+            warnings.warn(
+                f"Column {listing(free_text)} looks like free text, but was read as categories, "
+                "most of which are too rare to learn from. Name it in text_columns "
+                "(--text-columns on the command line).",
+                stacklevel=3,
+            )
         if history["share_read"] < 1:
             warnings.warn(
                 f"Reading all of the data would have used up time_limit={self.time_limit:g}, so "
@@ -148,7 +158,7 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
         )
         n_shards = _optional_count("n_shards", self.n_shards, _MOST_SHARDS)
         device, budget = run.device_setting(), _spool_budget()
-        features, rows = labelled.training_data(data, y, sample_weight)
+        features, rows = labelled.training_data(data, y, sample_weight, self.text_columns)
         held_out = labelled.validation_data(validation, features, y, sample_weight)
         folder = None if self.checkpoint_dir is None else CheckpointFolder(self.checkpoint_dir)
         spec = RankSpec("", 0, 0, device, labelled.is_on_gpu(rows.feed), budget)
@@ -157,7 +167,7 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
         )
 
     def _meta(self, stop_reason: str, history: dict[str, Any]) -> dict[str, Any]:
-        given = {**self.get_params(), "checkpoint_dir": None}
+        given = {**self.get_params(), "checkpoint_dir": None, "text_columns": None}
         plain = {name: np.asarray(value).item() for name, value in given.items()}
         return {"parameters": plain, "stop_reason": stop_reason, "history": history}
 

@@ -38,6 +38,7 @@ class TrainStage(Section):
     time_limit: float = Field(default=60, gt=0)
     max_epochs: int | None = Field(default=None, ge=1)
     random_state: int = Field(default=0, ge=0)
+    text_columns: Texts | None = None
 
 
 class PredictStage(Section):
@@ -117,7 +118,12 @@ class JobSpec(Section):
     @property
     def stages_digest(self) -> str:
         # `by` is in the other digest. Here it would change that of job files that lack it.
-        return _digest(self.stages.model_dump(exclude={"drift": True, "sketch": {"by"}}))
+        stages = self.stages.model_dump(exclude={"drift": True, "sketch": {"by"}})
+        if train := self.stages.train:
+            # Settings that a stored state may not know of count only where they are used.
+            always = train.model_dump(include={"time_limit", "max_epochs", "random_state"})
+            stages["train"] = always | train.model_dump(exclude_defaults=True)
+        return _digest(stages)
 
     def public(self) -> dict[str, Any]:
         """The settings, less the ones that may hold a password."""

@@ -7,12 +7,13 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, hstack
 
 from dask_strata.device import array_module, to_host
 from dask_strata.learning.data import vocabulary
-from dask_strata.learning.data.features import CATEGORICAL, FeatureLayout, Features
+from dask_strata.learning.data.features import CATEGORICAL, TEXT, FeatureLayout, Features
 from dask_strata.learning.data.rows import MISSING_RANK, TOP_RANK, Rows, Shape
+from dask_strata.learning.data.text import Terms
 from dask_strata.partition import Partition
 from dask_strata.sketches.transforms.scale import RankScale
 
@@ -28,6 +29,8 @@ class Encoder:
     #: For each sparse feature, the typical size of its non-zero values.
     sparse_units: NDArray[np.float32]
     classes: pd.Index
+    #: For each text feature. Their terms follow the sparse features.
+    terms: tuple[Terms, ...] = ()
 
     @property
     def shape(self) -> Shape:
@@ -35,13 +38,13 @@ class Encoder:
             len(self.classes),
             tuple(self.scale.n_knots.tolist()),
             tuple(_FIRST_CATEGORY + len(own) for own in self.categories),
-            len(self.sparse_units),
+            len(self.sparse_units) + sum(own.width for own in self.terms),
         )
 
     def encode(self, partition: Partition, layout: FeatureLayout) -> Rows:
         """The partition's rows. If the layout has a label, only those rows that have one."""
         inputs = self._ranks(partition, layout), self._categories(partition, layout)
-        entries = self._entries(partition, layout) if len(self.sparse_units) else None
+        entries = self._entries(partition, layout)
         if layout.label is None:
             return Rows(*inputs, entries)
         codes, values = layout.labels(partition)
@@ -73,7 +76,14 @@ class Encoder:
             encoded[:, place] = np.append(known, _MISSING)[codes]
         return encoded
 
-    def _entries(self, partition: Partition, layout: FeatureLayout) -> csr_array:
+    def _entries(self, partition: Partition, layout: FeatureLayout) -> csr_array | None:
+        blocks = [self._sparse(partition, layout)] if len(self.sparse_units) else []
+        if self.terms:
+            counts = layout.texts(partition, self.features.of_kind(TEXT))
+            blocks += map(Terms.weigh, self.terms, counts)
+        return hstack(blocks, format="csr") if blocks[1:] else next(iter(blocks), None)
+
+    def _sparse(self, partition: Partition, layout: FeatureLayout) -> csr_array:
         matrix = layout.sparse(partition, len(self.sparse_units))
         ratios = np.divide(matrix.data, self.sparse_units[matrix.indices], dtype=np.float64)
         values = np.arcsinh(ratios, out=ratios).astype(np.float32)
@@ -92,6 +102,7 @@ class Encoder:
         contents = {
             **knots,
             **{f"levels.{i}": vocabulary.to_table(own) for i, own in enumerate(self.categories)},
+            **{f"terms.{i}": own.to_table() for i, own in enumerate(self.terms)},
             "sparse_units": self.sparse_units,
             "labels": vocabulary.to_table(self.classes),
         }
@@ -101,10 +112,12 @@ class Encoder:
     def unpack(cls, meta: Mapping[str, Any], parts: Any) -> Self:
         features = Features.unpack(meta["features"])
         n_categorical = len(features.of_kind(CATEGORICAL))
+        n_texts = len(features.of_kind(TEXT))
         return cls(
             features,
             RankScale.unpack(meta["scale"], parts),
             tuple(vocabulary.from_table(parts[f"levels.{i}"]) for i in range(n_categorical)),
             parts["sparse_units"],
             vocabulary.from_table(parts["labels"]),
+            tuple(Terms.from_table(parts[f"terms.{i}"]) for i in range(n_texts)),
         )

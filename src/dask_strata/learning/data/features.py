@@ -16,12 +16,12 @@ from dask_strata import storage
 from dask_strata.columns import types
 from dask_strata.columns.blocks import column_block
 from dask_strata.device import to_host
-from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
-from dask_strata.learning.data import vocabulary
+from dask_strata.errors import InvalidTypeError, InvalidValueError, UnknownColumnError, listing
+from dask_strata.learning.data import text, vocabulary
 from dask_strata.partition import Partition, Positions, Schema, is_sparse, name_index
 from dask_strata.sketches.leaf import read_weights
 
-NUMERIC, CATEGORICAL, SPARSE = range(3)
+NUMERIC, CATEGORICAL, SPARSE, TEXT = range(4)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +60,20 @@ class Features:
         kinds[schema.in_matrix & schema.sparse] = SPARSE
         return cls(schema.names, kinds.astype(np.int8), optional, width)
 
+    def with_text(self, names: pd.Index) -> Self:
+        """These features, of which the named ones are read as text."""
+        if absent := [name for name in names if name not in self.names]:
+            raise UnknownColumnError(
+                f"text_columns names {listing(absent)}, which is not a feature. The features are "
+                f"{listing(self.names, 20)}."
+            )
+        named = self.names.isin(names)
+        if len(others := self.names[named & (self.kinds != CATEGORICAL)]):
+            raise InvalidTypeError(
+                f"text_columns names {listing(others)}, which holds numbers or times, not text."
+            )
+        return replace(self, kinds=np.where(named, TEXT, self.kinds).astype(np.int8))
+
     def of_kind(self, kind: int) -> pd.Index:
         return self.names[self.kinds == kind]
 
@@ -68,7 +82,7 @@ class Features:
     ) -> "FeatureLayout":
         """The layout of a feed that begins with the `present` features, and has these `roles`."""
         places = np.empty(len(self.names), np.int64)
-        for kind in (NUMERIC, CATEGORICAL, SPARSE):
+        for kind in (NUMERIC, CATEGORICAL, SPARSE, TEXT):
             places[self.kinds == kind] = np.arange(np.count_nonzero(self.kinds == kind))
         kinds, own = np.full(len(schema), -1, np.int8), np.zeros(len(schema), np.int64)
         kinds[: len(present)], own[: len(present)] = self.kinds[present], places[present]
@@ -91,8 +105,8 @@ class Features:
         )
 
     def digest(self) -> str:
-        text = json.dumps([storage.names_to_json(self.names), self.kinds.tolist()])
-        return hashlib.sha256(text.encode()).hexdigest()
+        described = json.dumps([storage.names_to_json(self.names), self.kinds.tolist()])
+        return hashlib.sha256(described.encode()).hexdigest()
 
 
 def _is_unusable(dtype: Any) -> bool:
@@ -134,6 +148,20 @@ class FeatureLayout:
             if (column := partition.column(int(position))) is not None:
                 place = int(self.places[position])
                 yield place, vocabulary.factorize(column, names[place])
+
+    def texts(self, partition: Partition, names: pd.Index) -> list[Any]:
+        """For each text feature, how often each row has each hashed term, as CSR."""
+        columns = {
+            self.places[position]: partition.column(int(position))
+            for position in np.flatnonzero(self.kinds == TEXT)
+        }
+        blank = np.full(partition.n_rows, -1), pd.Index([], dtype=object)
+        counts = []
+        for place, name in enumerate(names):
+            own = columns.get(place)
+            codes, values = blank if own is None else vocabulary.factorize(own, name)
+            counts.append(text.hashed(codes, values, name))
+        return counts
 
     def sparse(self, partition: Partition, width: int) -> Any:
         """The sparse features as CSR on the host, with no entry that is zero or missing."""

@@ -7,7 +7,7 @@ import hashlib
 import sys
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,10 +17,17 @@ from numpy.typing import NDArray
 
 from dask_strata.columns import types
 from dask_strata.errors import InvalidValueError
-from dask_strata.learning.data import vocabulary
+from dask_strata.learning.data import text, vocabulary
 from dask_strata.learning.data.dealing import Holdout
 from dask_strata.learning.data.encoding import Encoder
-from dask_strata.learning.data.features import CATEGORICAL, NUMERIC, SPARSE, FeatureLayout, Features
+from dask_strata.learning.data.features import (
+    CATEGORICAL,
+    NUMERIC,
+    SPARSE,
+    TEXT,
+    FeatureLayout,
+    Features,
+)
 from dask_strata.learning.data.vocabulary import MOST_COUNTED, ValueCounts
 from dask_strata.learning.train import recipe
 from dask_strata.partition import Partition, is_sparse
@@ -56,9 +63,12 @@ class DataSurvey:
     kept: bool
     #: The most seconds by which a task took longer than its size explains, such as to load kernels.
     warm_up: float
+    #: For each text feature, the rows that have each term. And how many terms all rows have.
+    terms: list[ValueCounts]
+    n_terms: int
 
     def __sizeof__(self) -> int:
-        values = sum(len(counts.rows) for counts in (self.labels, *self.categories))
+        values = sum(len(counts.rows) for counts in (self.labels, *self.categories, *self.terms))
         return sys.getsizeof(self.summary) + self.sparse.nbytes + _OBJECT_BYTES * values
 
 
@@ -89,6 +99,8 @@ class Census:
     #: The same for the same rows, however they were partitioned.
     digest: str
     checksums: dict[int, int]
+    #: The categorical features that look like free text.
+    free_text: list[Hashable]
 
     def holdout(self, classes: pd.Index, rate: float | None) -> Holdout:
         """Hold out `rate` of the rows, or if it is None, a share that small classes are spared."""
@@ -120,12 +132,18 @@ def survey(
     homes[codes[usable]] = partition.number
 
     size = _nbytes(partition)
+    # Hashing text is slow for its size, and is no warm-up.
+    hashing = time.monotonic()
+    texts = layout.texts(partition, features.of_kind(TEXT))
+    terms = [text.count_terms(counts).commonest(MOST_COUNTED) for counts in texts]
+    began += time.monotonic() - hashing
     found = DataSurvey(
         summary, categories, _sparse_sums(partition, features, layout),
         ValueCounts.of(codes, values), homes, {partition.number: int(usable.sum())},
         1.0 if weights is None else float(weights.max(initial=0)),
         {partition.number: zlib.crc32(codes.astype(np.int32).data)}, size <= keep_bytes,
         max(time.monotonic() - began - size / _BYTES_A_SECOND, 0.0),
+        terms, sum(counts.nnz for counts in texts),
     )  # fmt: skip
     return found, Kept(partition, size) if found.kept else None
 
@@ -157,10 +175,9 @@ def combine(parts: Sequence[DataSurvey]) -> DataSurvey:
     labels, places = ValueCounts.merge([part.labels for part in parts])
     homes = np.full(len(labels.rows), _NOWHERE, np.int32)
     np.minimum.at(homes, places, np.concatenate([part.homes for part in parts]))
-    columns = zip(*(part.categories for part in parts), strict=True)
     return DataSurvey(
         merging.combine([part.summary for part in parts]),
-        [ValueCounts.merge(column)[0].commonest(MOST_COUNTED) for column in columns],
+        _commonest([part.categories for part in parts]),
         np.sum([part.sparse for part in parts], axis=0),
         labels,
         homes,
@@ -169,7 +186,14 @@ def combine(parts: Sequence[DataSurvey]) -> DataSurvey:
         {number: each for part in parts for number, each in part.checksums.items()},
         all(part.kept for part in parts),
         max(part.warm_up for part in parts),
+        _commonest([part.terms for part in parts]),
+        sum(part.n_terms for part in parts),
     )
+
+
+def _commonest(parts: Sequence[list[ValueCounts]]) -> list[ValueCounts]:
+    columns = zip(*parts, strict=True)
+    return [ValueCounts.merge(column)[0].commonest(MOST_COUNTED) for column in columns]
 
 
 def finish(parts: Sequence[DataSurvey], features: Features) -> tuple[Encoder, Census]:
@@ -190,12 +214,15 @@ def finish(parts: Sequence[DataSurvey], features: Features) -> tuple[Encoder, Ce
         # The geometric mean is near the median of counts, and merges exactly.
         np.exp(logs / np.maximum(non_zeros, 1)).clip(max=_LARGEST).astype(np.float32),
         labels.values,
+        tuple(text.Terms.of(counts, read) for counts in whole.terms),
     )
+    free_text = features.of_kind(CATEGORICAL)[[*map(text.is_free_text, whole.categories)]]
     row_bytes = 2 * len(whole.summary.names) + 4 * len(whole.categories) + 8 + 8 * bool(len(logs))
+    n_entries = int(non_zeros.sum()) + whole.n_terms
     census = Census(
         read, read - int(whole.labels.rows.sum()), whole.rows, labels, whole.homes[order],
-        whole.top_weight, row_bytes * usable + 8 * int(non_zeros.sum()), whole.kept,
-        _digest(whole, labels), whole.checksums,
+        whole.top_weight, row_bytes * usable + 8 * n_entries, whole.kept,
+        _digest(whole, labels), whole.checksums, free_text.tolist(),
     )  # fmt: skip
     return encoder, census
 

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from dask_strata.learning.model.scoring import Scorer
 
 KIND = "classifier"
-VERSION = 1
+VERSION = 2
 #: Stored class weights of more than this stay where they are, and are read a block at a time.
 GATHER_BYTES = 2**26
 
