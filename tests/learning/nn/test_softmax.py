@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from learning import softmax_cases
 from learning.ranks import CPU, on_ranks
 from torch.nn import functional
 
@@ -92,3 +93,8 @@ def test_masked_slots_change_nothing_even_when_they_fill_a_chunk():
         gradient = torch.zeros_like(spare).index_add_(0, rows, class_gradient(softmax, spare[rows]))
         results.append((softmax.losses, softmax.embedding_gradient, gradient))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("loss", softmax_cases.CONFIDENT_LOSSES)
+def test_confident_rows_keep_their_gradient_in_bfloat16(loss):
+    softmax_cases.check_confident_rows(ShardedSoftmax, loss)
