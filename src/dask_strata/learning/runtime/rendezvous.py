@@ -4,6 +4,7 @@ Groups are built directly on a store, so they share nothing with other groups in
 they listen only on the interface that they are given.
 """
 
+import logging
 import os
 import socket
 import threading
@@ -12,12 +13,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from ipaddress import ip_address
 from typing import Any, Literal
 
+import psutil
 import torch.distributed
 
 from dask_strata.learning.runtime.group import PeerLostError, talking_to_peers, yielding_threads
 from dask_strata.learning.runtime.private_torch import distributed, gloo_group, nccl_group
+
+logger = logging.getLogger(__name__)
 
 _CONNECTING = timedelta(seconds=30)
 #: A peer may be writing a checkpoint for this long. One that dies closes its sockets at once.
@@ -60,9 +65,29 @@ def join(
     if address.backend == "nccl":
         # 2 aborts the communicator on an error. The default also kills the worker's process.
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+        _keep_nccl_on(host)
         return nccl_group(store, rank, size, _COLLECTIVE)
     with yielding_threads():
         return gloo_group(store, rank, size, host, _CONNECTING, _COLLECTIVE)
+
+
+def _keep_nccl_on(host: str) -> None:
+    """NCCL takes no address, and left to itself prefers any interface to the loopback.
+
+    It reads these variables once in a process, whose worker keeps its address for as long.
+    """
+    family, *_, (address, *_) = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0]
+    ours = ip_address(str(address).partition("%")[0])
+    for name, entries in psutil.net_if_addrs().items():
+        held = [ip_address(e.address.partition("%")[0]) for e in entries if e.family == family]
+        # The loopback interface lists one of its many addresses.
+        if any(each == ours or (each.is_loopback and ours.is_loopback) for each in held):
+            if "NCCL_SOCKET_IFNAME" not in os.environ:
+                # Without the "=", the name is a prefix.
+                os.environ["NCCL_SOCKET_IFNAME"] = f"={name}"
+                os.environ.setdefault("NCCL_SOCKET_FAMILY", family.name)
+            return
+    logger.warning("No interface has the address %s, so NCCL chooses its own.", host)
 
 
 class _Abortable:
