@@ -94,13 +94,19 @@ def release_gpu_memory() -> None:
     require("cupy").get_default_memory_pool().free_all_blocks()
 
 
+def is_out_of_gpu_memory(error: BaseException) -> bool:
+    """Whether an error of work on a GPU says that its memory ran out, whichever library's it is."""
+    ours = isinstance(error, StrataError)
+    return not ours and _OUT_OF_MEMORY.search(str(error)) is not None
+
+
 @contextmanager
 def gpu_memory_advice(advice: str) -> Iterator[None]:
     """Turn running out of GPU memory into an error that says what to lower."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, StrataError) or not _OUT_OF_MEMORY.search(str(error)):
+        if not is_out_of_gpu_memory(error):
             raise
         # A worker keeps a task's error, and through its frames the arrays that filled the GPU.
         traceback.clear_frames(error.__traceback__)

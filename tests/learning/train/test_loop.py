@@ -193,10 +193,12 @@ def test_rows_without_weight_neither_break_training_nor_validate():
 def test_running_out_of_gpu_memory_names_the_settings_and_holds_no_tensor(
     monkeypatch, kind, message
 ):
-    def exhaust(step, batch):
+    def exhaust(*_):
         raise kind(message)
 
-    monkeypatch.setattr(Step, "__call__", exhaust)
+    monkeypatch.setattr("dask_strata.learning.train.loop._TrainingLoop", exhaust)
+    with pytest.raises(kind, match="GiB"):
+        fit(*stripes(40, 3), TrainingPlan(), device="cpu")
     with pytest.raises(MemoryError, match=r"2.00 GiB.*class_sample_rate.*batch_size") as caught:
-        fit(*stripes(40, 3), TrainingPlan())
+        fit(*stripes(40, 3), TrainingPlan(), device="cuda")
     assert caught.value.__context__ is None

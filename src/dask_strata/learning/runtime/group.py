@@ -13,10 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dask_strata.device import is_out_of_gpu_memory
+
 logger = logging.getLogger(__name__)
 
-#: As PyTorch's allocators, C++, the system and NCCL put it. Few of them have an error type for it.
-_NO_MEMORY = re.compile(r"out.of.memory|allocate memory|not enough memory|bad.alloc", re.IGNORECASE)
+#: As PyTorch's allocator for the host, the system and C++ put it, with no error type for it.
+_NO_HOST_MEMORY = re.compile("allocate memory|not enough memory|bad.alloc", re.IGNORECASE)
 
 
 class PeerLostError(RuntimeError):
@@ -29,7 +31,7 @@ def talking_to_peers() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
+        if is_out_of_gpu_memory(error) or _NO_HOST_MEMORY.search(str(error)):
             raise
         raise PeerLostError(str(error)) from error
 

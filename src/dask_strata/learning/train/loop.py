@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from dask_strata.allocator import reusing_memory
+from dask_strata.device import is_out_of_gpu_memory
 from dask_strata.errors import InvalidValueError, StrataError, TooLargeError
 from dask_strata.learning.data.batches import EpochLayout, Minibatch, epoch_batches
 from dask_strata.learning.data.rows import Buckets, Rows, Shape
@@ -76,9 +77,8 @@ def train(
         with torch.enable_grad(), without_denormals(), reusing_memory(), own:
             ranks = Group(group, torch.device(device))
             return _TrainingLoop(shape, rows, validation, plan, ranks, hooks, resume, own).run()
-    except RuntimeError as error:
-        # RMM's allocator reports it as a plain error.
-        if not isinstance(error, torch.OutOfMemoryError) and "out_of_memory" not in str(error):
+    except (MemoryError, RuntimeError) as error:
+        if torch.device(device).type != "cuda" or not is_out_of_gpu_memory(error):
             raise
         cause = str(error).partition(". GPU")[0]
     # Outside the handler the traceback is gone, and with it the tensors that its frames held.
