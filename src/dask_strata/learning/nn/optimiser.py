@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dask_strata.learning.runtime.private_torch import fused_adamw
 
-_SETTINGS = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-9}
+SETTINGS = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-9}
 
 
 class Trained:
@@ -47,5 +47,5 @@ class AdamW:
     def _apply(self, gradient: Tensor, weights: Tensor, mean: Tensor, square: Tensor) -> None:
         fused_adamw(
             weights, gradient, mean, square, self.step, lr=self.rate,
-            weight_decay=self.weight_decay, **_SETTINGS,
+            weight_decay=self.weight_decay, **SETTINGS,
         )  # fmt: skip

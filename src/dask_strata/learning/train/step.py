@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from dask_strata.learning.data.batches import Minibatch
+from dask_strata.learning.nn.fused_softmax import choose_softmax
 from dask_strata.learning.nn.network import Network
 from dask_strata.learning.nn.optimiser import AdamW
 from dask_strata.learning.nn.sampling import sample_classes
 from dask_strata.learning.nn.shampoo import is_observed
-from dask_strata.learning.nn.softmax import Candidates, ShardedSoftmax, chunk_classes
+from dask_strata.learning.nn.softmax import Candidates, ShardedSoftmax
 from dask_strata.learning.nn.tables import category_gradient, sparse_gradient, thinned
 from dask_strata.learning.runtime.group import Group
 from dask_strata.learning.runtime.replay import can_record
@@ -61,6 +62,10 @@ class Step:
             self._leaves[name].requires_grad_()
         self._n_classes = state.stop - state.start
         self._n_drawn = math.ceil(recipe.sample_rate * self._n_classes)
+        self.softmax = ShardedSoftmax
+        if self.half:
+            n_scored = min(self._n_classes, self._n_drawn + recipe.batch_size)
+            self.softmax = choose_softmax(device, recipe.architecture.embedding, n_scored)
 
     def __call__(self, batch: Minibatch) -> None:
         self._count += 1
@@ -91,13 +96,8 @@ class Step:
         """Update this shard's class weights, and return the gradient of this rank's embeddings."""
         shares = weights / weights.sum().clamp(min=torch.finfo(torch.float32).tiny)
         candidates, rows = self._candidates(labels)
-        softmax = ShardedSoftmax(
-            embeddings.bfloat16() if self.half else embeddings,
-            shares,
-            candidates,
-            self._group,
-            chunk_classes(len(labels), labels.device),
-        )
+        rounded = embeddings.bfloat16() if self.half else embeddings
+        softmax = self.softmax(rounded, shares, candidates, self._group)
         figures = torch.stack([softmax.losses, softmax.correct, torch.ones_like(shares)])
         self._sums.addmv_(figures, shares)
         torch.mul(self.pace, self._recipe.class_rate, out=self._adamw.rate)
