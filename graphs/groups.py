@@ -34,7 +34,9 @@ class Grouped:
         """A layer of `finish(the partition's summary in each range, *args)`."""
         schema = self.feed.schema
         weights = (len(schema) - 1, schema.names[-1]) if self.weighted else None
-        return self.feed.map(stage, _leaf, self.grouping, weights, n_ranges, finish, args)
+        return self.feed.map(
+            stage, _leaf, self.grouping, weights, n_ranges, finish, args, in_order=True
+        )
 
 
 def _leaf(

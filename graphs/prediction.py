@@ -63,7 +63,7 @@ def frame(
 
 def tally(model: Model, feed: Feed, layout: FeatureLayout) -> tuple[MetricTally, int, int]:
     """The sums behind the metrics, the number of rows, and how many of them have no label."""
-    leaves = feed.map("evaluate", tasks.tally, model, layout)
+    leaves = feed.map("evaluate", tasks.tally, model, layout, in_order=True)
     sums, read, unlabelled = run.compute(tree(leaves, "evaluate_merge", tasks.add_tallies))[0]
     return sums, read, unlabelled
 

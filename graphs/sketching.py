@@ -52,5 +52,7 @@ def _leaf(
 def summary_graph(data: Weighted, eps: float, *, nonzero: bool = False) -> Layer:
     names = data.names
     declared = types.of_dtypes(data.feed.schema.dtypes[: len(names)])
-    leaves = data.feed.map("sketch_leaf", _leaf, names, declared, data.weights, eps, nonzero)
+    leaves = data.feed.map(
+        "sketch_leaf", _leaf, names, declared, data.weights, eps, nonzero, in_order=True
+    )
     return tree(leaves, "sketch_merge", combine)

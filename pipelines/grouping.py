@@ -80,7 +80,9 @@ def grouped_columns(
     feed, key_names = feed_for(data), [key.name for key in by]
     dtypes = feed.schema.dtypes[feed.schema.positions(key_names)]
     names = ordered_names(feed, columns, weights, besides=key_names)
-    arranged = arrange(feed, [*names, *key_names], {"weights": weights})[0]
+    arranged = arrange(feed.as_dictionaries(key_names), [*names, *key_names], {"weights": weights})[
+        0
+    ]
     keys = tuple(_fitted(key, dtype, feed) for key, dtype in zip(by, dtypes, strict=True))
     declared = types.of_dtypes(arranged.schema.dtypes[: len(names)])
     grouping = Grouping(keys, names, declared, eps, nonzero, n_quantiles)

@@ -13,7 +13,7 @@ from dask_strata.partition import Partition
 def count_values(feed: Feed, names: list[str]) -> list[int]:
     if not names:
         return []
-    counts = feed.select(names).map("count", _count_in, len(names))
+    counts = feed.select(names).map("count", _count_in, len(names), in_order=True)
     return list(run.compute(tree(counts, "count_sum", sum))[0])
 
 

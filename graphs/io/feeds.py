@@ -11,12 +11,13 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
+from operator import getitem
 from typing import Any, ClassVar, Self
 
 import dask
 import numpy as np
 import pandas as pd
-from dask.task_spec import List
+from dask.task_spec import List, TaskRef
 from dask.tokenize import tokenize
 
 from dask_strata.allocator import reusing_memory
@@ -26,8 +27,9 @@ from dask_strata.graphs import run
 from dask_strata.graphs.layers import Layer, constant, literal, stack
 from dask_strata.index.row_features import RowFeatureIndex, narrowed
 from dask_strata.partition import Partition, Schema, Selection
-from dask_strata.sources import frames
+from dask_strata.sources import frames, streams
 from dask_strata.sources.base import Piece, Source
+from dask_strata.sources.copies import MOST_PASSES
 from dask_strata.sources.files import File, any_within
 from dask_strata.sources.filters.conditions import Filter
 from dask_strata.sources.filters.rows import filtered
@@ -79,6 +81,8 @@ class Feed(ABC):
     #: None chooses every column.
     chosen: pd.Index | None = None
     attached: tuple[tuple[Schema, Inputs], ...] = ()
+    #: The text columns that a file may give as Arrow dictionaries.
+    encoded: tuple[Hashable, ...] = ()
     #: What counting the rows found. Feeds of the same rows share it, so they are counted once.
     counted: list[Any] = field(default_factory=list)
 
@@ -157,7 +161,8 @@ class Feed(ABC):
     @cached_property
     def selection(self) -> Selection:
         source = self.source_schema
-        return Selection.of(source, source.names if self.chosen is None else self.chosen)
+        chosen = Selection.of(source, source.names if self.chosen is None else self.chosen)
+        return replace(chosen, encoded=self.encoded)
 
     @cached_property
     def schema(self) -> Schema:
@@ -168,6 +173,12 @@ class Feed(ABC):
         """Only these columns, in this order, and then the attached ones."""
         own = self.selection.schema
         return replace(self, chosen=own.names.take(own.positions(names)))
+
+    def as_dictionaries(self, names: Iterable[Hashable]) -> Self:
+        """Hint that tasks want these columns' codes, so that Parquet need not spell them out."""
+        schema = self.source_schema.take(self.source_schema.positions(names))
+        is_text = [isinstance(dtype, pd.StringDtype) for dtype in schema.dtypes]
+        return replace(self, encoded=tuple(schema.names[is_text]))
 
     def attach(self, name: Hashable, values: Any) -> Self:
         """Add a last column, which is no feature, from values that match the rows by position."""
@@ -196,11 +207,17 @@ class Feed(ABC):
         return replace(self, attached=(*self.attached, (column, values)))
 
     def map(
-        self, stage: str, function: Callable[..., Any], *args: Any, numbered: bool = False
+        self,
+        stage: str,
+        function: Callable[..., Any],
+        *args: Any,
+        numbered: bool = False,
+        in_order: bool = False,
     ) -> Layer:
         """A layer of `function(partition, *args)`.
 
-        Building it reads no data, unless rows that a filter keeps have to be `numbered`.
+        Building it reads no data, unless rows that a filter keeps have to be `numbered`. Where
+        every result will be computed, `in_order` lets a task go on reading where another stopped.
         """
         inputs, wanted = self._inputs()
         shared = self._pass(function, args, wanted)
@@ -214,6 +231,8 @@ class Feed(ABC):
             )
         )
         below = [settings, *inputs.below, *(layer for v in extras for layer in v.below)]
+        if in_order and self.source and self.source.streams:
+            return _in_chains(stage, token, list(calls), below, self.source.streams)
         return stack(stage, token, calls, below)
 
     def map_columns(
@@ -298,6 +317,38 @@ class SourceFeed(Feed):
         return not self.source.indexed
 
 
+def _in_chains(
+    stage: str, token: str, calls: list[Any], below: Sequence[Layer], runs: Sequence[range]
+) -> Layer:
+    """The layer of `calls`, where those of each of the `runs` wait for one another.
+
+    A run may be several chains. Each passes over the rows before its own, so it pays only on a
+    thread that would be idle.
+    """
+    n_others = len(calls) - sum(map(len, runs))
+    most = min(max(run.capacity()[0] // (len(runs) + n_others), 1), MOST_PASSES)
+    token, links = tokenize(token, most), list[Any]()
+    # Without an input of its own for each link, Dask runs a whole chain before it merges anything.
+    turns = stack(f"{stage}_slice_turn", token, [(int,)] * (len(calls) - n_others))
+    for own in runs:
+        for numbers in np.array_split(own, min(most, len(own))):
+            before = None
+            for i in numbers.tolist():
+                links.append((_after, before, turns.ref(len(links)), *calls[i][1:]))
+                before = TaskRef((f"{stage}_slice-{token}", len(links) - 1))
+                calls[i] = (getitem, before, 0)
+    return stack(
+        stage, token, calls, [stack(f"{stage}_slice", token, links, [turns, *below]), *below]
+    )
+
+
+def _after(
+    before: tuple[Any, streams.Cursor] | None, _: int, *arguments: Any
+) -> tuple[Any, streams.Cursor]:
+    with streams.in_order(before[1] if before else None) as cursor:
+        return Pass.__call__(*arguments), cursor
+
+
 def _itself(partition: Partition) -> Partition:
     return partition
 
@@ -306,7 +357,7 @@ def _over_pieces(
     read: Pass, pieces: Sequence[Piece], function: Callable[..., Any], *args: Any
 ) -> Any:
     partitions = (read(piece, number, None, ()) for number, piece in enumerate(pieces))
-    with reusing_memory():
+    with reusing_memory(), streams.in_order():
         return function(partitions, len(read.wanted.schema), *args)
 
 

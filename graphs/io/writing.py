@@ -39,7 +39,13 @@ def write_parts(feed: Feed, folder: str, prefix: str = "part") -> int:
         require("anndata")
     # The folder's name is new each time, so no earlier result can stand in for this one.
     layer = feed.map(
-        "write", _write_part, list(feed.schema.names), folder, prefix, numbered=is_h5ad
+        "write",
+        _write_part,
+        list(feed.schema.names),
+        folder,
+        prefix,
+        numbered=is_h5ad,
+        in_order=True,
     )
     storage.write_file(f"{folder}/{OPEN}", b"")
     try:

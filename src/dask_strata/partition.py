@@ -113,6 +113,8 @@ class Selection:
     schema: Schema
     #: For each column of the source, its position in `schema`, or -1 if it is not wanted.
     slots: Positions
+    #: Text columns that `Partition.arrow` may give as dictionary arrays, where a file has them so.
+    encoded: tuple[Hashable, ...] = ()
 
     @classmethod
     def of(cls, source: Schema, names: Iterable[Hashable]) -> Self:
@@ -135,6 +137,8 @@ class ArrowColumns:
     def values(self, local: int) -> Any:
         """One column in its dtype, sharing Arrow's memory where that can be done."""
         array, dtype = self.arrays[local], self.dtypes[local]
+        if pa.types.is_dictionary(array.type) and isinstance(dtype, pd.StringDtype):
+            array = array.cast(array.type.value_type)
         return array.to_numpy() if isinstance(dtype, np.dtype) else dtype.__from_arrow__(array)
 
     @cached_property

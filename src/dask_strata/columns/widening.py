@@ -128,7 +128,7 @@ def widened(values: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
         return values
     if values.null_count == len(values):
         return pa.chunked_array([pa.nulls(len(values), kind)])
-    if pa.types.is_dictionary(values.type):
+    if pa.types.is_dictionary(values.type) and not pa.types.is_dictionary(kind):
         values = values.cast(values.type.value_type)
     if values.type == pa.bool_():
         values = values.cast(pa.uint8())

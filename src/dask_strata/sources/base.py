@@ -45,3 +45,5 @@ class Source:
     index: RowFeatureIndex | None = None
     #: The files that the pieces read, which no output may harm.
     files: Sequence[File] = ()
+    #: Runs of pieces that cost least when they are read in order: see `streams.py`.
+    streams: Sequence[range] = ()

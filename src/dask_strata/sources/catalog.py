@@ -25,11 +25,10 @@ from dask_strata.sources.csv.reader import Records
 from dask_strata.sources.filters.conditions import Filter
 from dask_strata.sources.filters.rows import filtered
 from dask_strata.sources.filters.skipping import spans_to_read
-from dask_strata.sources.parquet import RowGroups
+from dask_strata.sources.parquet import RowGroups, RowSlice
+from dask_strata.sources.partitioning import partitioned, streams_of
 from dask_strata.sources.pieces import FilePiece, PlacedSpan, Placement, Widened
 from dask_strata.sources.runs import FileRun, MatrixType, Span
-
-_MOST_FILES_A_PARTITION = 64
 
 
 @dataclass(frozen=True)
@@ -116,12 +115,14 @@ class Catalog:
                 schema, {n for n, seen in united.types.items() if all(k.empty for k in seen)}
             )
             all_spans = spans_to_read(all_spans, filter, schema)
-        groups = _batched(all_spans, partition_size)
+        groups = partitioned(all_spans, partition_size)
         pieces = [FilePiece(group, widened) for group in groups]
         spans = [placed.span for group in groups for placed in group]
-        columnar = all(isinstance(span, RowGroups) and span.file.is_local for span in spans)
+        columnar = all(isinstance(s, RowGroups | RowSlice) and s.file.is_local for s in spans)
         reads = len(spans) if columnar else None
-        source = Source(schema, pieces, token, column_reads=reads, index=self.index)
+        source = Source(
+            schema, pieces, token, column_reads=reads, index=self.index, streams=streams_of(groups)
+        )
         return filtered(source, filter, token) if filter else source
 
     def has(self, names: Iterable[Hashable]) -> bool:
@@ -235,17 +236,3 @@ class Catalog:
 
 def _file_of_type(seen: Mapping[ColumnType, str]) -> dict[str, str]:
     return {widening.describe(kind.type): file for kind, file in seen.items() if not kind.empty}
-
-
-def _batched(spans: Sequence[PlacedSpan], partition_size: int) -> list[list[PlacedSpan]]:
-    """Small tables share a partition. Larger ones do not, since joining them costs a copy."""
-    groups: list[list[PlacedSpan]] = []
-    room = 0
-    for placed in spans:
-        size = placed.span.n_bytes
-        if not groups or placed.matrix or size > room or len(groups[-1]) == _MOST_FILES_A_PARTITION:
-            groups.append([])
-            room = partition_size // 4
-        groups[-1].append(placed)
-        room -= size
-    return groups

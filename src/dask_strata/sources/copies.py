@@ -1,4 +1,4 @@
-"""Temporary copies of files that cannot be entered in the middle: compressed CSV and CSC matrices.
+"""Temporary copies of files that cannot be entered in the middle, such as compressed CSV.
 
 Each partition of such a file has to pass over the others' bytes. Past a few partitions, a process
 passes over it once instead, into a copy that it can read by parts. A copy has no name on disk, so
@@ -20,7 +20,7 @@ from dask_strata.sources.files import File
 
 #: A file of up to so many partitions is read where it is.
 MOST_PASSES = 4
-_COPIES_KEPT = 16
+COPIES_KEPT = 16
 _CODEC = "zstd"
 _FINDING = threading.Lock()
 
@@ -87,6 +87,6 @@ def copy_of(file: File, settings: Hashable, fragments: Iterator[tuple[int, bytes
     return copy
 
 
-@lru_cache(maxsize=_COPIES_KEPT)
+@lru_cache(maxsize=COPIES_KEPT)
 def _kept(file: File, settings: Hashable) -> Copy:
     return Copy()

@@ -115,6 +115,8 @@ class File:
 
     def holding(self, columns: Collection[str]) -> "File":
         """This file, once it is known to have `columns`, which its folders then need not give."""
+        if not self.hive:
+            return self
         return replace(self, hive=tuple(item for item in self.hive if item[0] not in columns))
 
     def changed(self) -> InvalidValueError:

@@ -1,22 +1,23 @@
-"""Parquet: runs from the footer alone, and spans of whole row groups."""
+"""Parquet: runs from the footer alone, and spans of whole row groups or of slices of one."""
 
 import datetime as dt
 import logging
 import re
 import zlib
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from functools import lru_cache
-from itertools import compress
-from typing import Any, Self
+from functools import lru_cache, partial
+from itertools import accumulate, compress
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dask_strata.columns.ragged import Flags, offsets_of
+from dask_strata.columns.ragged import Flags
 from dask_strata.columns.widening import TEXT, ColumnType, plain_type
+from dask_strata.sources import streams
 from dask_strata.sources.files import File
 from dask_strata.sources.runs import Bounds, FileRun, check_unique, table_run
 
@@ -24,6 +25,11 @@ logger = logging.getLogger(__name__)
 
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 _BYTES_OF_A_TEXT = 16
+_COUNTING = ColumnType(pa.int64(), nulls=False)
+#: A file of up to this size is fetched in one read, which is quicker than a read for each column.
+_SMALL_FILE = 2**17
+#: The bytes fetched at a time in search of a footer, and for each column of a slice.
+_LOCAL_READ, _REMOTE_TAIL, _REMOTE_READ = 2**13, 2**16, 2**22
 #: The types whose statistics pyarrow gives exactly, and the class that it gives them in.
 _EXACT_STATISTICS = (
     (pa.types.is_integer, int),
@@ -46,98 +52,254 @@ class RowGroups:
     counted: Mapping[str, Sequence[range]]
     #: The footer's size and checksum, which show a rewrite on any file system.
     footer: tuple[int, int]
-    threaded: bool = False
-    #: Each group's rows, and the bounds of a filter's columns, until `keeping` has used them.
-    sizes: Sequence[int] = ()
+    #: Each group's rows.
+    sizes: Sequence[int]
+    #: The bounds of a filter's columns, until `keeping` has used them.
     bounds: Mapping[str, Bounds] = field(default_factory=dict)
+    threaded: bool = False
+    #: The columns that are better given as dictionary arrays.
+    encoded: Collection[Hashable] = ()
 
     def keeping(self, flags: Flags) -> Self:
         """Only the flagged groups. A single flag stands for all."""
-        span = replace(self, sizes=(), bounds={})
         if flags.all():
-            return span
-        n_rows = sum(compress(self.sizes, flags))
+            return replace(self, bounds={})
+        return self._only(list(compress(range(len(self.groups)), flags)))
+
+    def _only(self, places: Sequence[int]) -> Self:
+        sizes = [self.sizes[i] for i in places]
         return replace(
-            span,
-            groups=list(compress(self.groups, flags)),
-            n_rows=n_rows,
-            n_bytes=self.n_bytes * n_rows // self.n_rows,
-            counted={name: list(compress(own, flags)) for name, own in self.counted.items()},
+            self,
+            groups=[self.groups[i] for i in places],
+            n_rows=sum(sizes),
+            n_bytes=self.n_bytes * sum(sizes) // self.n_rows,
+            counted={name: [own[i] for i in places] for name, own in self.counted.items()},
+            sizes=sizes,
+            bounds={},
         )
 
+    def cut(self, n_rows: int, sliced_rows: int) -> Iterator["RowGroups | RowSlice"]:
+        """The same rows as whole groups of about `n_rows`, and slices of about `sliced_rows`."""
+        places: list[int] = []
+        held = 0
+        for place, size in enumerate(self.sizes):
+            n_slices = size // sliced_rows
+            if places and size and (held >= n_rows or n_slices > 1):
+                yield self._only(places)
+                places, held = [], 0
+            if n_slices > 1:
+                group, step = self._only([place]), -(-size // n_slices)
+                yield from (
+                    RowSlice(group, step, at, min(step, size - at)) for at in range(0, size, step)
+                )
+            elif size:
+                places.append(place)
+                held += size
+        if places:
+            yield self._only(places)
+
     def read_table(self, names: Sequence[str]) -> Mapping[str, pa.ChunkedArray]:
-        stored = [name for name in names if name not in self.counted]
         with _stream(self.file) as stream:
-            if _footer(self.file, stream, self.footer[0]) != self.footer:
-                raise self.file.changed()
-            parquet = _parquet(self.file, stream)
-            table = parquet.read_row_groups(self.groups, columns=stored, use_threads=self.threaded)
-        counted = {
-            name: pa.chunked_array([np.arange(r.start, r.stop, r.step) for r in own], pa.int64())
-            for name, own in self.counted.items()
-        }
-        return dict(zip(table.column_names, table.columns, strict=True)) | counted
+            if self.file.size <= _SMALL_FILE:
+                data = _read(stream, 0, self.file.size)
+                self._checked(memoryview(data)[-self.footer[0] :])
+                reader = _reader(pa.BufferReader(data))
+            else:
+                footer = self.parsed_footer(stream)
+                encoded = _dictionary_leaves(footer, self.groups, self.encoded)
+                reader = _reader(stream, footer, not self.file.is_local, read_dictionary=encoded)
+            table = reader.read_row_groups(self.groups, _leaves(reader, names), self.threaded)
+        columns = dict(zip(table.column_names, table.columns, strict=True))
+        return columns | {name: _numbers(own) for name, own in self.counted.items()}
+
+    def parsed_footer(self, stream: Any) -> pq.FileMetaData:
+        size = self.footer[0]
+        return _parsed(self._checked(_read(stream, self.file.size - size, size)))
+
+    def _checked(self, footer: Any) -> Any:
+        if (len(footer), zlib.crc32(footer)) != self.footer:
+            raise self.file.changed()
+        return footer
+
+
+@dataclass(frozen=True)
+class RowSlice:
+    """Some rows of one row group, which is decoded `step` rows at a time."""
+
+    group: RowGroups
+    step: int
+    start: int
+    n_rows: int
+
+    @property
+    def file(self) -> File:
+        return self.group.file
+
+    @property
+    def n_bytes(self) -> int:
+        return self.group.n_bytes * self.n_rows // self.group.n_rows
+
+    @property
+    def n_slices(self) -> int:
+        return -(-self.group.n_rows // self.step)
+
+    def read_table(self, names: Sequence[str]) -> Mapping[str, pa.ChunkedArray]:
+        group, rows = self.group, slice(self.start, self.start + self.n_rows)
+        columns = {name: _numbers([own[rows]]) for name, [own] in group.counted.items()}
+        if not (stored := tuple(name for name in names if name not in columns)):
+            return columns
+        with _stream(self.file) as stream:
+            decode = partial(self._slices, group.parsed_footer(stream), stored)
+        settings = (group.footer, *group.groups, self.step, stored)
+        table = streams.read_part(
+            self.file, settings, decode, self.start // self.step, self.n_slices
+        )
+        return columns | dict(zip(table.column_names, table.columns, strict=True))
+
+    def _slices(self, footer: pq.FileMetaData, names: Sequence[str]) -> streams.Parts:
+        with _stream(self.file) as stream:
+            size = _LOCAL_READ if self.file.is_local else _REMOTE_READ
+            reader = _reader(stream, footer, buffer_size=size)
+            # Few tasks can share a row group, so Arrow's threads share its columns.
+            batches = reader.iter_batches(self.step, self.group.groups, _leaves(reader, names))
+            for left in range(self.group.n_rows, 0, -self.step):
+                yield _table_of(batches, min(left, self.step))
+
+
+def _table_of(batches: Iterator[pa.RecordBatch], n_rows: int) -> pa.Table:
+    """Arrow gives several batches for one where its text passes 2 GB."""
+    taken = []
+    for batch in batches:
+        taken.append(batch)
+        if (n_rows := n_rows - len(batch)) <= 0:
+            return pa.Table.from_batches(taken)
+    raise ValueError("A row group has fewer rows than the footer says")
+
+
+def _numbers(ranges: Sequence[range]) -> pa.ChunkedArray:
+    return pa.chunked_array([np.arange(r.start, r.stop, r.step) for r in ranges], pa.int64())
 
 
 def _stream(file: File) -> Any:
+    if file.is_local:
+        return pa.OSFile(file.path)
     # Arrow reads exact byte ranges, so a remote file needs no read-ahead.
-    return pa.OSFile(file.path) if file.is_local else file.fs.open(file.path, cache_type="none")
+    return pa.PythonFile(file.fs.open(file.path, cache_type="none"), "r")
 
 
-def _parquet(file: File, stream: Any) -> pq.ParquetFile:
-    return pq.ParquetFile(
+def _read(stream: Any, start: int, size: int) -> bytes:
+    data: bytes = stream.read_at(size, max(start, 0))
+    return data
+
+
+def _reader(
+    stream: Any, footer: pq.FileMetaData | None = None, pre_buffer: bool = False, **options: Any
+) -> pq.ParquetReader:
+    """What `ParquetFile` wraps. The wrapper costs as much as decoding a small file."""
+    reader = pq.ParquetReader()
+    reader.open(
         stream,
-        pre_buffer=not file.is_local,
+        metadata=footer,
+        pre_buffer=pre_buffer,
         page_checksum_verification=True,
         # In nanoseconds, Spark's 9999-12-31 would wrap round to 1816.
         coerce_int96_timestamp_unit="us",
+        arrow_extensions_enabled=True,
+        **options,
     )
+    return reader
 
 
-def _footer(file: File, stream: Any, size: int) -> tuple[int, int]:
-    stream.seek(max(file.size - size, 0))
-    return size, zlib.crc32(stream.read(size))
+def _leaves(reader: pq.ParquetReader, names: Sequence[str]) -> list[int]:
+    wanted = set(names)
+    return [leaf for leaf, path in enumerate(reader.column_paths) if path[0] in wanted]
+
+
+def _dictionary_leaves(
+    footer: pq.FileMetaData, groups: Sequence[int], names: Collection[Hashable]
+) -> list[int]:
+    """Those of the named columns that Arrow can read as dictionaries: not delta-encoded text."""
+    leaves = range(footer.num_columns if names else 0)
+    return [
+        leaf
+        for leaf in leaves
+        if footer.schema.column(leaf).path in names
+        and not any(
+            "DELTA" in e for g in groups for e in footer.row_group(g).column(leaf).encodings
+        )
+    ]
+
+
+@lru_cache(maxsize=4)
+def _parsed(footer: bytes) -> pq.FileMetaData:
+    """Kept for a file's other spans, since the footer grows with their number."""
+    return _reader(pa.BufferReader(footer)).metadata
+
+
+def _footer(file: File) -> bytes:
+    """The footer, its length and four letters. Arrow says what is wrong if they are not that."""
+    with _stream(file) as stream:
+        size = min(_LOCAL_READ if file.is_local else _REMOTE_TAIL, file.size)
+        tail = _read(stream, file.size - size, size)
+        size = int.from_bytes(tail[-8:-4], "little") + 8
+        if not tail.endswith(b"PAR1") or size > file.size:
+            return tail
+        return tail[-size:] if size <= len(tail) else _read(stream, file.size - size, size)
+
+
+class _Fields(NamedTuple):
+    """What a file's schema says, which many files share."""
+
+    #: Each column's name, plain type and first Parquet column, or None if it is nested.
+    columns: Sequence[tuple[str, pa.DataType, int | None]]
+    names: Sequence[str]
+    row_bytes: int
+    #: The named pandas index that only counts, if there is one.
+    counted: Mapping[str, range]
+
+
+@lru_cache(maxsize=16)
+def _fields(serialized: bytes) -> _Fields:
+    schema = pa.ipc.read_schema(pa.py_buffer(serialized))
+    columns, leaf, row_bytes = [], 0, 0
+    for name, stored in zip(schema.names, schema.types, strict=True):
+        kind, n_leaves, n_bytes = _described(stored)
+        if not _UNNAMED_INDEX.fullmatch(name):
+            is_nested = getattr(kind, "storage_type", kind).num_fields
+            columns.append((name, kind, None if is_nested else leaf))
+        leaf, row_bytes = leaf + n_leaves, row_bytes + n_bytes
+    return _Fields(columns, schema.names, row_bytes, _counted(schema))
 
 
 def read_runs(file: File, partition_size: int, tested: Collection[Hashable] = ()) -> list[FileRun]:
     """The spans carry the bounds of the `tested` columns."""
-    with _stream(file) as stream:
-        parquet = _parquet(file, stream)
-        footer, schema = parquet.metadata, parquet.schema_arrow
-        # The footer is followed by its length and four letters.
-        stamp = _footer(file, stream, footer.serialized_size + 8)
-    names = schema.names
-    check_unique(file, names)
+    data = _footer(file)
+    reader, stamp = _reader(pa.BufferReader(data)), (len(data), zlib.crc32(data))
+    footer, fields = reader.metadata, _fields(reader.schema_arrow.serialize().to_pybytes())
+    check_unique(file, fields.names)
     groups = [footer.row_group(i) for i in range(footer.num_row_groups)]
-    filled = [group for group in groups if group.num_rows]
-    columns, leaves, leaf, row_bytes = {}, {}, 0, 0
-    for name, stored in zip(names, schema.types, strict=True):
-        kind, n_leaves, n_bytes = _described(stored)
-        if not _UNNAMED_INDEX.fullmatch(name):
-            columns[name] = _column_type(kind, filled, leaf)
-            if name in tested and not getattr(kind, "storage_type", kind).num_fields:
-                leaves[name] = leaf
-        leaf, row_bytes = leaf + n_leaves, row_bytes + n_bytes
-    counted = _counted(schema, sum(group.num_rows for group in groups))
-    columns |= dict.fromkeys(counted, ColumnType(pa.int64(), nulls=False))
-    file = file.holding(columns)
-    spans, starts = [], offsets_of([group.num_rows for group in groups]).tolist()
-    for chosen, n_rows, n_bytes in _ranges(groups, row_bytes, partition_size):
+    sizes = [group.num_rows for group in groups]
+    filled, starts = list(compress(groups, sizes)), [0, *accumulate(sizes)]
+    columns = {name: _column_type(kind, filled, leaf) for name, kind, leaf in fields.columns}
+    leaves = {name: at for name, _, at in fields.columns if at is not None and name in tested}
+    # Tools that filter a table keep its metadata, which then no longer fits.
+    counted = {name: rows for name, rows in fields.counted.items() if len(rows) == starts[-1]}
+    columns |= dict.fromkeys(counted, _COUNTING)
+    file, spans = file.holding(columns), []
+    for chosen, n_rows, n_bytes in _ranges(groups, fields.row_bytes, partition_size):
         own = {n: [rows[starts[i] : starts[i + 1]] for i in chosen] for n, rows in counted.items()}
-        span = RowGroups(file, chosen, n_rows, n_bytes, own, stamp)
-        if leaves and n_rows:
-            part = groups[chosen.start : chosen.stop]
-            bounds = {name: _bounds(columns[name].type, part, at) for name, at in leaves.items()}
-            span = replace(span, sizes=[group.num_rows for group in part], bounds=bounds)
-        spans.append(span)
+        part = slice(chosen.start, chosen.stop)
+        bounds = {
+            n: _bounds(columns[n].type, groups[part], at) for n, at in leaves.items() if n_rows
+        }
+        spans.append(RowGroups(file, chosen, n_rows, n_bytes, own, stamp, sizes[part], bounds))
     return [table_run(file, columns, spans)]
 
 
-def _counted(schema: pa.Schema, n_rows: int) -> dict[str, range]:
+def _counted(schema: pa.Schema) -> dict[str, range]:
     match (schema.pandas_metadata or {}).get("index_columns"):
         case [{"kind": "range", "name": str(name), "start": start, "stop": stop, "step": step}]:
-            # Tools that filter a table keep its metadata, which then no longer fits.
-            if name not in schema.names and len(range(start, stop, step)) == n_rows:
+            if name not in schema.names:
                 return {name: range(start, stop, step)}
     return {}
 
@@ -155,15 +317,15 @@ def _n_leaves(kind: pa.DataType) -> int:
     return sum(_n_leaves(kind.field(i).type) for i in range(kind.num_fields)) or 1
 
 
-def _column_type(kind: pa.DataType, groups: Sequence[Any], leaf: int) -> ColumnType:
+def _column_type(kind: pa.DataType, groups: Sequence[Any], leaf: int | None) -> ColumnType:
     """What the statistics prove of a column. Where there are none, anything may be in it."""
-    if not groups or kind == pa.null():
+    if not groups or pa.types.is_null(kind):
         return ColumnType(kind, nulls=bool(groups), empty=True)
-    if getattr(kind, "storage_type", kind).num_fields:
+    if leaf is None:
         return ColumnType(kind)
     if all(_null_count(group.column(leaf).statistics) == group.num_rows for group in groups):
         return ColumnType(kind, empty=True)
-    if not (pa.types.is_integer(kind) or kind == pa.bool_()):
+    if not (pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
         return ColumnType(kind)
     known = [group.column(leaf).statistics for group in groups]
     nulls = any(_null_count(statistics) != 0 for statistics in known)

@@ -74,8 +74,15 @@ class FilePiece:
         slots = {placement: placement.wanted(wanted) for placement in placements}
         positions = np.array(sorted({s for own in slots.values() for s in own.values()}), np.int64)
         names, dtypes = wanted.schema.names[positions], wanted.schema.dtypes[positions]
-        tables = [_read(p.span, list(slots.get(p.columns, ())), device) for p in self.spans]
-        arrays = [self._column(tables, *column) for column in zip(names, dtypes, strict=True)]
+        spans = [_tuned(placed.span, wanted, device) for placed in self.spans]
+        tables = [
+            _read(span, list(slots.get(placed.columns, ())))
+            for span, placed in zip(spans, self.spans, strict=True)
+        ]
+        arrays = [
+            self._column(tables, name, dtype, name in wanted.encoded)
+            for name, dtype in zip(names, dtypes, strict=True)
+        ]
         table = ArrowColumns(arrays, names, dtypes, pd.RangeIndex(self.n_rows))
         return Partition(table, positions, *self._matrix(self.spans[0], wanted))
 
@@ -91,9 +98,13 @@ class FilePiece:
         frame = cudf_parquet.read(placed.span, schema)
         return None if frame is None else Partition(frame, positions)
 
-    def _column(self, tables: Sequence[Any], name: str, dtype: Any) -> pa.ChunkedArray:
-        """One column of all the spans, in the schema's type."""
+    def _column(
+        self, tables: Sequence[Any], name: str, dtype: Any, encoded: bool
+    ) -> pa.ChunkedArray:
+        """One column of all the spans, in the schema's type or as a dictionary of it."""
         kind = widening.arrow_type(dtype)
+        if encoded and all(name in t and pa.types.is_dictionary(t[name].type) for t in tables):
+            kind = pa.dictionary(pa.int32(), kind)
         may_be_null = not isinstance(dtype, np.dtype) or dtype.kind not in "iub"
         chunks: list[pa.Array] = []
         for placed, table in zip(self.spans, tables, strict=True):
@@ -102,6 +113,8 @@ class FilePiece:
             if values.null_count and not may_be_null:
                 raise span.file.changed()
             try:
+                if len(tables) == 1:
+                    return widening.widened(values, kind)
                 chunks += widening.widened(values, kind).chunks
             except pa.ArrowException as error:
                 raise self._lossy(span, name, values.type, error) from error
@@ -136,11 +149,15 @@ class FilePiece:
         )
 
 
-def _read(span: Span, names: Sequence[str], device: Device) -> dict[str, pa.ChunkedArray]:
+def _tuned(span: Span, wanted: Selection, device: Device) -> Span:
+    if not isinstance(span, RowGroups) or not (wanted.encoded or device == "cuda"):
+        return span
+    # A GPU worker has few threads, and the host's cores would otherwise be idle.
+    return replace(span, threaded=device == "cuda", encoded=wanted.encoded)
+
+
+def _read(span: Span, names: Sequence[str]) -> dict[str, pa.ChunkedArray]:
     """Some columns of a span and of its hive folders, in the file's own types."""
-    if device == "cuda" and isinstance(span, RowGroups):
-        # A GPU worker has few threads, and the host's cores would otherwise be idle.
-        span = replace(span, threaded=True)
     columns = hive_columns(span.file, span.n_rows, names)
     if stored := [name for name in names if name not in columns]:
         with span.file.reading():

@@ -37,7 +37,8 @@ class FilteredPiece:
         slots = wanted.slots.copy()
         slots[self.positions[extra]] = len(wanted.schema) + np.arange(len(extra))
         schema = wanted.schema + self.tested.take(extra) if len(extra) else wanted.schema
-        partition = self.piece.read(Selection(schema, slots), device)
+        encoded = tuple(name for name in wanted.encoded if name not in self.tested.names)
+        partition = self.piece.read(Selection(schema, slots, encoded), device)
         return _kept(partition, self._matches(partition, schema), len(wanted.schema))
 
     def flags(self) -> Flags:
