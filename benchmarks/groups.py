@@ -77,7 +77,7 @@ def duckdb_exact(folder, by, column):
 
     keys = ", ".join(by)
     query = f"SELECT {keys}, quantile_cont({column}, {Q}) AS q FROM read_parquet(?) GROUP BY {keys}"
-    found = duckdb.execute(query, [f"{folder}/*.parquet"]).to_arrow_table()
+    found = duckdb.sql(query, params=[f"{folder}/*.parquet"]).to_arrow_table()
     return found["q"].combine_chunks().flatten().to_numpy(zero_copy_only=False)
 
 

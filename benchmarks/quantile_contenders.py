@@ -1,4 +1,4 @@
-"""Ways to get 255 quantiles of every column in a folder of Parquet files.
+"""Ways to get the quantiles `q` of every numeric column in a folder of Parquet files.
 
 Each imports only its own library, so that a process's peak memory is its own. Each returns an array
 of quantiles by columns, or None if it computes none.
@@ -10,34 +10,36 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow.parquet as pq
-from quantile_workloads import Q
+from quantile_workloads import numeric
 
 
 def _weights(folder):
-    return "weight" if "weight" in pq.read_schema(next(folder.iterdir())).names else None
+    return "weight" if "weight" in numeric(folder) else None
 
 
-def reading_alone(folder):
+def reading_alone(folder, q):
+    names = numeric(folder)
+
     def read(path):
-        return pq.ParquetFile(path).read(use_threads=False).num_rows
+        return pq.ParquetFile(path).read(names, use_threads=False).num_rows
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         sum(pool.map(read, folder.iterdir()))
 
 
-def strata_sketch(folder):
+def strata_sketch(folder, q):
     import dask_strata as ds
 
-    return ds.sketch(folder, weights=_weights(folder)).compute().quantile(Q).to_numpy(float)
+    return ds.sketch(folder, weights=_weights(folder)).compute().quantile(q).to_numpy(float)
 
 
-def strata_exact(folder):
+def strata_exact(folder, q):
     import dask_strata as ds
 
-    return ds.exact_quantile(folder, Q, weights=_weights(folder)).to_numpy(float)
+    return ds.exact_quantile(folder, q, weights=_weights(folder)).to_numpy(float)
 
 
-def strata_binning(folder):
+def strata_binning(folder, q):
     """From files to files: fit, transform and write."""
     import dask_strata as ds
 
@@ -48,53 +50,68 @@ def strata_binning(folder):
 def _polars(folder, quantiles):
     import polars as pl
 
-    found = pl.scan_parquet(folder).select(quantiles(pl.all())).collect()
+    found = pl.scan_parquet(folder).select(quantiles(pl.col(numeric(folder)))).collect()
     return np.array(found.row(0), float).T
 
 
-def polars_exact(folder):
-    return _polars(folder, lambda columns: columns.quantile(list(Q), "equiprobable"))
+def polars_exact(folder, q):
+    return _polars(folder, lambda columns: columns.quantile(list(q), "equiprobable"))
 
 
-def polars_sort(folder):
+def polars_sort(folder, q):
     def at_ranks(columns):
         import polars as pl
 
         return (
-            columns.sort().gather((pl.lit(pl.Series(Q)) * pl.len()).ceil().cast(int) - 1).implode()
+            columns.sort(nulls_last=True)
+            .gather((pl.lit(pl.Series(q)) * columns.count()).ceil().cast(int) - 1)
+            .implode()
         )
 
     return _polars(folder, at_ranks)
 
 
-def polars_approx(folder):
-    return _polars(folder, lambda columns: columns.approx_quantile(list(Q)))
+def polars_approx(folder, q):
+    return _polars(folder, lambda columns: columns.approx_quantile(list(q)))
 
 
-def dask_quantile(folder, method="dask"):
+def dask_quantile(folder, q, method="dask"):
     import dask.dataframe as dd
 
-    return dd.read_parquet(folder).quantile(list(Q), method=method).compute().to_numpy(float)
+    return (
+        dd.read_parquet(folder, columns=numeric(folder))
+        .quantile(list(q), method=method)
+        .compute()
+        .to_numpy(float)
+    )
 
 
-def dask_tdigest(folder):
-    return dask_quantile(folder, "tdigest")
+def dask_tdigest(folder, q):
+    return dask_quantile(folder, q, "tdigest")
 
 
-def duckdb_approx(folder):
+def _duckdb(folder, aggregate):
     import duckdb
 
-    query = f"SELECT approx_quantile(COLUMNS(*), {Q.tolist()}::FLOAT[]) FROM read_parquet(?)"
+    query = f"SELECT {aggregate.format(f'COLUMNS({numeric(folder)})')} FROM read_parquet(?)"
     return np.array(duckdb.execute(query, [f"{folder}/*.parquet"]).fetchone(), float).T
 
 
-def numpy_weighted(folder):
+def duckdb_approx(folder, q):
+    return _duckdb(folder, f"approx_quantile({{}}, {q.tolist()}::FLOAT[])")
+
+
+def duckdb_exact(folder, q):
+    return _duckdb(folder, f"quantile_disc({{}}, {q.tolist()})")
+
+
+def numpy_weighted(folder, q):
     """The only peer with weights. It holds everything in memory."""
     table = pq.read_table(folder)
     weights = table["weight"].to_numpy()
 
     def quantiles(column):
-        return np.quantile(column.to_numpy(), Q, method="inverted_cdf", weights=weights)
+        return np.quantile(column.to_numpy(), q, method="inverted_cdf", weights=weights)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return np.stack(list(pool.map(quantiles, table.drop("weight").columns)), axis=1)

@@ -1,13 +1,15 @@
 """The data of the quantile benchmarks, and the true rank error of an answer."""
 
 import importlib.metadata
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 
-Q = np.arange(1, 256) / 256
+QUANTILES = {3: np.array([0.5, 0.95, 0.99]), 255: np.arange(1, 256) / 256}
 ROWS_A_FILE = 250_000
 KDDCUP = Path(__file__).parents[2] / "shared" / "data" / "raw" / "kddcup.tsv.gz"
 
@@ -62,15 +64,33 @@ def flights(root, n_copies=24):
     return folder
 
 
-def worst_rank_errors(folder, answers):
+def small_files(root):
+    """2,000 files of 1,000 rows and 4 float64 columns."""
+    folder = Path(root) / "small-2000"
+    if not folder.exists():
+        folder.mkdir(parents=True)
+        for number in range(2000):
+            values = np.random.default_rng(number).lognormal(size=(4, 1000))
+            pq.write_table(pa.table(list(values), list("abcd")), folder / f"{number:04}.parquet")
+    return folder
+
+
+@cache
+def numeric(folder):
+    fields = pq.read_schema(next(folder.iterdir()))
+    return [f.name for f in fields if pa.types.is_integer(f.type) or pa.types.is_floating(f.type)]
+
+
+def worst_rank_errors(folder, q, answers):
     """For each contender's quantiles-by-columns array, the furthest rank from the one asked for."""
-    names = pq.read_schema(next(folder.iterdir())).names
+    names = numeric(folder)
     weights = pq.read_table(folder, columns=["weight"])[0].to_numpy() if "weight" in names else None
     worst = dict.fromkeys(answers, 0.0)
     for i, name in enumerate(name for name in names if name != "weight"):
         values = pq.read_table(folder, columns=[name])[0].to_numpy()
         if weights is None:
-            values, passed = np.sort(values), np.arange(len(values) + 1)
+            values = np.sort(values[~np.isnan(values)])
+            passed = np.arange(len(values) + 1)
         else:
             order = np.argsort(values)
             values, passed = values[order], np.append(0, np.cumsum(weights[order]))
@@ -80,5 +100,5 @@ def worst_rank_errors(folder, answers):
                 passed[np.searchsorted(values, found[:, i], side)] / passed[-1]
                 for side in ("left", "right")
             )
-            worst[contender] = max(worst[contender], np.maximum(under - Q, Q - upto).max())
+            worst[contender] = max(worst[contender], np.maximum(under - q, q - upto).max())
     return worst

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import scipy.sparse
 import scipy.stats
@@ -193,3 +194,37 @@ def test_a_sketch_without_the_tail_bound_says_so_and_merges_stay_small():
     assert (true <= sketch.rank_error_at(TAILS)["x"] + 1e-13).all()
     assert sketch.rank_error["x"] <= sketch.eps
     assert sys.getsizeof(sketch) <= sys.getsizeof(new)
+
+
+WHOLE = {
+    "delays": lambda rng, n: np.where(
+        rng.random(n) < 0.03, np.nan, np.rint(rng.lognormal(2, 1.5, n))
+    ),
+    "fractions": lambda rng, n: rng.integers(-9, 9, n) / np.where(rng.random(n) < 0.01, 4, 1),
+    "float32": lambda rng, n: np.float32(
+        rng.integers(-50, 50, n) * rng.choice([1, -0.0], n) + 2**23
+    ),
+    "near limits": lambda rng, n: np.int32(
+        rng.integers(0, 99, n) + rng.choice([-(2**31), 2**30 - 99])
+    ),
+    "wrapping": lambda rng, n: np.where(rng.random(n) < 0.01, -(2**63), rng.integers(0, 500, n)),
+    "runs": lambda rng, n: np.sort(rng.integers(0, 5, n)),
+    "rising": lambda rng, n: np.arange(n) // 3,
+    "late strays": lambda rng, n: np.where(np.arange(n) > 0.8 * n, rng.normal(size=n), 7),
+}
+
+
+@pytest.mark.parametrize("nonzero", [False, True])
+@pytest.mark.parametrize("shape", WHOLE)
+def test_whole_numbers_and_the_strays_among_them(shape, nonzero):
+    rng = np.random.default_rng(9)
+    values = WHOLE[shape](rng, 40_000)
+    null = rng.random(40_000) < 0.1
+    frame = pd.DataFrame({"x": pd.arrays.ArrowExtensionArray(pa.array(values, mask=null))})
+    kept = values[~null & ~pd.isna(values) & ~(nonzero & (values == 0))]
+    sketch = ds.sketch(frame, nonzero=nonzero).compute()
+    assert (sketch.count["x"], sketch.missing["x"]) == (len(kept), (null | pd.isna(values)).sum())
+    check(sketch, kept)
+    assert (sketch.rank_error["x"] == 0) >= (len(np.unique(kept)) <= 1000)
+    found = ds.exact_quantile(frame, Q, nonzero=nonzero)["x"]
+    np.testing.assert_array_equal(found, inverted_cdf(kept, Q))

@@ -18,12 +18,12 @@ from dask_strata.sketches.leaf import summarise
 
 def compile_everything() -> None:
     compile_kernels()
-    frame = pd.DataFrame({dtype: np.ones(2, dtype) for dtype in ("f4", "f8", "i4", "i8")})
+    frame = pd.DataFrame({"f4": np.array([0.5, 1.5], "f4"), "i8": [1, 2]})
     names, declared, q = frame.columns, types.of_dtypes(frame.dtypes.to_numpy()), np.ones(1)
-    partition, weights = Partition(frame.assign(key=["a", "b"]), np.arange(5)), np.ones(2)
+    partition, weights = Partition(frame.assign(key=["a", "b"]), np.arange(3)), np.ones(2)
     held.quantiles([partition], len(names), q, "inverted_cdf", False)
     summary = summarise(partition, names[:1], declared[:1], 0.1)
-    summary.quantiles(q)
+    summarise(partition, names, declared, 0.1, weights=weights).quantiles(q)
     block = column_block(frame["f4"])
     CpuKernels().tally(block, None, summary.entries, np.ones(2, bool))
     CpuKernels().unstored(replace(block, rows=np.arange(2)), weights)

@@ -10,8 +10,17 @@ from dask_strata.columns.blocks import Block
 from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged, offsets_of
 from dask_strata.columns.types import Keys
 from dask_strata.device import to_host
-from dask_strata.sketches.cpu import counting, entries, grouping, keys, searching, sorting
+from dask_strata.sketches.cpu import (
+    counting,
+    entries,
+    grouping,
+    keys,
+    searching,
+    sorting,
+    unweighted,
+)
 from dask_strata.sketches.cpu.jit import frozen
+from dask_strata.sketches.cpu.raw import raw_of
 from dask_strata.sketches.cpu.scratch import scratch
 from dask_strata.sketches.kernels import Counted, Dealt, Precision, Runs, Slots
 from dask_strata.sketches.summary import ENTRY_DTYPES, Summary
@@ -24,12 +33,24 @@ class CpuKernels:
         return to_host(array)
 
     def summarise(self, block: Block, weights: Any, nonzero: bool, precision: Precision) -> Counted:
-        present, count, missing = _present(block, weights, nonzero)
-        return Counted(self.count(present, precision), count, missing)
+        if weights is not None:
+            present, count, missing = _present(block, weights, nonzero)
+            return Counted(self.count(present, precision), count, missing)
+        raw = raw_of(to_host(block.values), to_host(block.nulls), types.zero_key(block.type))
+        found, missing = _room(block.offsets), np.empty(len(block.offsets) - 1, np.int64)
+        unweighted.count_raw(
+            raw, frozen(block.offsets), nonzero, precision.gap, precision.exact, missing,
+            found.offsets, *found.arrays,
+        )  # fmt: skip
+        entries = self.prune(found, precision)
+        count = entries.total.astype(np.int64) if nonzero else np.diff(block.offsets) - missing
+        return Counted(entries, count, missing)
 
     def count(self, values: Ragged, precision: Precision) -> Summary:
-        room = map(scratch, ("entries", "below", "upto"), [values.size] * 3, ENTRY_DTYPES)
-        found = Summary(np.zeros(len(values) + 1, np.int64), tuple(room))
+        if len(values.arrays) == 1:
+            block = Block(np.empty(0, np.int64), "int64", values.arrays[0], values.offsets, 0)
+            return self.summarise(block, None, False, precision).entries
+        found = _room(values.offsets)
         counting.count_segments(
             *_weighed(values), precision.gap, precision.exact, found.offsets, *found.arrays
         )
@@ -145,7 +166,13 @@ def compile_kernels() -> None:
     for dtype in "float32", "float64":
         block = Block(np.zeros(1, np.int64), dtype, values.astype(dtype), np.array([0, 2]), 2)
         found = kernels.summarise(block, None, False, rule).entries
-    kernels.search(block, kernels.merge(found, found))
+        kernels.search(block, kernels.merge(found, found))
+
+
+def _room(offsets: Ints) -> Summary:
+    """For as many entries as there are values."""
+    room = map(scratch, ("entries", "below", "upto"), [int(offsets[-1])] * 3, ENTRY_DTYPES)
+    return Summary(np.zeros(len(offsets), np.int64), tuple(room))
 
 
 def _weighed(values: Ragged) -> tuple[Keys, Floats, Ints]:

@@ -1,8 +1,8 @@
-"""Counting values into entries with exact ranks. Only short segments are sorted.
+"""Counting any keys, with weights or without, into entries with exact ranks.
 
-One pass finds each bucket's weight and its lowest and highest key, which are observed values whose
-ranks follow from the sums. A bucket that hides too much between them is split, and counted again.
-In the tails, where a bucket may hide very little, the values of one that hides more are sorted.
+Short segments are sorted. For the others, one pass finds each bucket's weight and its lowest and
+highest key, which are observed values whose ranks follow from the sums. A bucket that hides too
+much between them is split, and counted again. In the tails, its values are sorted.
 """
 
 from typing import Any
@@ -164,7 +164,7 @@ def _count_many(keys: Keys, weights: Floats, gap: float, exact: int, buckets: An
 
 
 @kernel
-def _write_sorted(
+def write_sorted(
     keys: Keys, weights: Floats, passed: float, end: int, out: tuple[Keys, Floats, Floats]
 ) -> tuple[float, int]:
     """Append an entry for each distinct key. Returns the weight passed, and the new end."""
@@ -226,11 +226,11 @@ def count_segments(
             opened, own, own_weights = _tails(table, buckets, own, own_weights, gap)
         elif len(table) == 0:
             sort_segments(keys, weights, offsets[segment : segment + 2])
-            _, end = _write_sorted(own, own_weights, passed, end, out)
+            _, end = write_sorted(own, own_weights, passed, end, out)
         for bucket in range(len(table)):
             if opened[bucket]:
                 some = slice(taken, taken + table[bucket, ROWS])
-                passed, end = _write_sorted(own[some], own_weights[some], passed, end, out)
+                passed, end = write_sorted(own[some], own_weights[some], passed, end, out)
                 taken = some.stop
                 continue
             after = passed + _weight(table, bucket, weighted)

@@ -16,7 +16,6 @@ CELLS = 512
 _SPARE = 0.4
 _FINE_BITS = 16
 _FINE = 1 << _FINE_BITS
-PLACE_BITS = (CELLS * _FINE - 1).bit_length()
 #: The origin, the size of the dead zone, the scale and the shift.
 Axis = tuple[int, int, float, float]
 

@@ -1,37 +1,29 @@
 """Exact quantiles of columns that one task can hold whole, and so reads only once.
 
-A column is counted into fine buckets, and only those that hold a wanted rank are looked into.
+Whole numbers of a narrow range are counted by address. Any other column is spread over buckets,
+and only those that hold a wanted rank are looked into.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from dask_strata.columns import types
 from dask_strata.columns.blocks import blocks_of
-from dask_strata.columns.ragged import Flags, Floats, Ragged, offsets_of
+from dask_strata.columns.ragged import Flags, Floats, Ragged
 from dask_strata.columns.types import Keys
 from dask_strata.partition import Partition
-from dask_strata.sketches.cpu import grid
+from dask_strata.sketches.cpu import addressing, spreading
 from dask_strata.sketches.cpu.backend import CpuKernels
-from dask_strata.sketches.cpu.jit import frozen, kernel
-from dask_strata.sketches.cpu.keys import float_keys
+from dask_strata.sketches.cpu.jit import kernel
+from dask_strata.sketches.cpu.raw import TILE, Raw, cut, keys_at, raw_of, sample
+from dask_strata.sketches.cpu.spreading import LANES
 from dask_strata.sketches.exact import methods
 
 #: The most runs of equal values that are collected from one column, at 24 bytes each.
 MOST_RUNS = 2**21
-_SAMPLE, _TILE = 1024, 1024
-_NO_NULLS = np.empty(0, bool)
-
-
-class Part(NamedTuple):
-    """One partition's share of a column."""
-
-    type: str
-    values: Any
-    #: Empty if no value is null.
-    nulls: Flags
+_SAMPLE = 1024
 
 
 class Answer(NamedTuple):
@@ -48,118 +40,137 @@ def quantiles(
     partitions: Iterable[Partition], n_columns: int, q: Floats, method: str, nonzero: bool
 ) -> list[Answer | None]:
     """Each column's answer, or None where passes must find it: on a GPU, or past `MOST_RUNS`."""
-    columns: list[list[Part]] = [[] for _ in range(n_columns)]
+    columns: list[list[Raw]] = [[] for _ in range(n_columns)]
+    kinds = [types.NULL] * n_columns
     for partition in partitions:
         if partition.device != "cpu":
             return [None] * n_columns
         for block in blocks_of(partition, np.ones(n_columns, bool), singly=True):
-            for local, position in enumerate(block.positions.tolist()):
+            zero = types.zero_key(block.type)
+            for local, position in enumerate(block.positions.tolist() if block.n_rows else ()):
                 rows = slice(local * block.n_rows, (local + 1) * block.n_rows)
-                nulls = _NO_NULLS if block.nulls is None else block.nulls[rows]
-                values = np.ascontiguousarray(block.values[rows])
-                columns[position].append(Part(block.type, frozen(values), frozen(nulls)))
-    return [_answer(parts, q, method, nonzero) if parts else Answer(None) for parts in columns]
+                nulls = None if block.nulls is None else block.nulls[rows]
+                columns[position].append(raw_of(block.values[rows], nulls, zero))
+                kinds[position] = block.type
+    return [
+        _answer(parts, type_, q, method, nonzero) if parts else Answer(None)
+        for parts, type_ in zip(columns, kinds, strict=True)
+    ]
 
 
-def _answer(parts: Sequence[Part], q: Floats, method: str, nonzero: bool) -> Answer | None:
-    type_, offsets = parts[0].type, offsets_of(np.array([len(part.values) for part in parts]))
-    n_rows = int(offsets[-1])
-    bits = min(max(n_rows.bit_length() - 4, 10), 16)
-    axis, drop = grid.axis_of(_sample(parts, 1 + n_rows // _SAMPLE)), grid.PLACE_BITS - bits
-    buckets = np.split(np.empty(n_rows, np.uint16), offsets[1:-1])
-    counts, is_float = np.zeros(2**bits, np.uint32), parts[0].values.dtype.kind == "f"
-    for part, own in zip(parts, buckets, strict=True):
-        skipped = nonzero, types.zero_key(type_)
-        _count(part.values, is_float, part.nulls, skipped, axis, drop, own, counts)
-    counts[0] = 0
-    passed = np.cumsum(counts, dtype=np.float64)
-    if not (total := float(passed[-1])):
+def _answer(
+    parts: Sequence[Raw], type_: str, q: Floats, method: str, nonzero: bool
+) -> Answer | None:
+    lengths = [len(part.narrow) + len(part.wide) for part in parts]
+    counted: _Addressed | _Spread | None = _Addressed.of(parts, lengths, nonzero)
+    counted = counted or _Spread(parts, lengths, nonzero, len(q))
+    if not counted.total:
         return Answer(None)
-    asked = methods.wanted_ranks(method, q, total, weighted=False).clip(1, total)
-    ranks, order = np.unique(asked, return_inverse=True)
-    homes = np.searchsorted(passed, ranks)
-    wanted = np.zeros(len(counts), bool)
-    wanted[homes] = True
-    # The ranks among the values of the wanted buckets alone.
-    chosen, place = np.unique(homes, return_inverse=True)
-    inside = np.cumsum(counts[chosen], dtype=np.float64)
-    ranks += inside[place] - passed[homes]
+    asked = methods.wanted_ranks(method, q, counted.total, weighted=False)
+    ranks = np.ceil(asked).clip(1, counted.total)
+    if (narrowed := counted.around(ranks.ravel())) is None:
+        return None
+    found = CpuKernels().select(narrowed[0], Ragged.single(narrowed[1]))
+    return Answer(methods.answers(method, q, counted.total, found.reshape(ranks.shape), type_))
 
-    # Run 0 is of zeros, which are often most of a column. Alone in a bucket, they are counted.
-    room = 1 + min(int(inside.max(initial=0)), MOST_RUNS)
-    runs, lengths = np.empty(room, parts[0].values.dtype), np.empty(room)
-    runs[0] = lengths[0] = 0
-    if axis[0] == 0 and wanted[zeros := int(axis[3]) >> drop]:
-        lengths[0], wanted[zeros] = counts[zeros], False
-    latest, end = np.zeros(len(counts), np.uint32), 1
-    for part, own in zip(parts, buckets, strict=True):
-        if not (end := _collect(part.values, own, wanted, latest, runs, lengths, end)):
+
+def _sample(parts: Sequence[Raw], lengths: Sequence[int], size: int, with_zeros: bool) -> Keys:
+    step = -(-len(parts) // 16)
+    share = size / sum(lengths[::step])
+    chosen = zip(parts[::step], lengths[::step], strict=True)
+    return np.sort(np.concatenate([sample(p, int(n * share) + 1, with_zeros) for p, n in chosen]))
+
+
+class _Addressed:
+    """A column's distinct keys, and their rows."""
+
+    def __init__(self, keys: Keys, rows: Floats) -> None:
+        self._values, self.total = Ragged.single(keys, rows), float(rows.sum())
+
+    @classmethod
+    def of(cls, parts: Sequence[Raw], lengths: Sequence[int], nonzero: bool) -> Self | None:
+        window = addressing.window_of(parts[0], _sample(parts, lengths, 128, True), sum(lengths))
+        if not window[1]:
             return None
-    values = Ragged.single(types.keys_of(runs[:end]), lengths[:end])
-    found = CpuKernels().select(values, Ragged.single(ranks))
-    return Answer(methods.answers(method, q, total, found[order], type_))
+        counts, end = addressing.new_counts(window), 0
+        strays = np.empty(min(sum(lengths) // 8, MOST_RUNS), np.int64)
+        for part in parts:
+            if (added := addressing.count_by_address(part, window, counts, strays[end:])) < 0:
+                return None
+            end += added
+        keys, rows, _ = addressing.counted_keys(parts[0], window, counts)
+        keys, rows = np.append(keys, strays[:end]), np.append(rows, np.ones(end))
+        kept = keys != parts[0].zero if nonzero else slice(None)
+        return cls(keys[kept], rows[kept])
+
+    def around(self, ranks: Floats) -> tuple[Ragged, Floats]:
+        return self._values, ranks
 
 
-def _sample(parts: Sequence[Part], step: int) -> Keys:
-    """Keys that span the column, less the few outermost, which may be far from the rest."""
-    values = np.concatenate(
-        [p.values[::step][~p.nulls[::step] if len(p.nulls) else ...] for p in parts]
-    )
-    keys = np.sort(types.keys_of(values[values == values]))
-    spare = len(keys) // 256
-    return keys[spare : len(keys) - spare] if len(keys) else np.zeros(1, np.int64)
+class _Spread:
+    """Each value's bucket, and each bucket's rows."""
+
+    def __init__(
+        self, parts: Sequence[Raw], lengths: Sequence[int], nonzero: bool, n_ranks: int
+    ) -> None:
+        size = int(np.clip(128 * n_ranks, 4096, spreading.MOST_BUCKETS))
+        keys = _sample(parts, lengths, _SAMPLE, False)
+        keys = np.repeat(keys if len(keys) else [parts[0].zero], 1 + 32 // (len(keys) + 1) * 2)
+        spread = spreading.spread_of(parts[0], keys, size, 2.0)
+        table = np.zeros(size + 2 * LANES, np.uint32)
+        self._parts = parts
+        self._buckets = np.split(np.empty(sum(lengths), np.uint16), np.cumsum(lengths)[:-1])
+        for part, own in zip(parts, self._buckets, strict=True):
+            spreading.count_buckets(part, spread, own, table)
+        # Zeros are often most of a column. They are counted apart, and join their bucket here.
+        self._zeros = 0 if nonzero else int(table[size : size + LANES].sum())
+        self._rows, self._home = table[:size].astype(np.float64), _home_of_zero(parts[0], spread)
+        self._rows[self._home] += self._zeros
+        self.total = float(self._rows.sum())
+
+    def around(self, ranks: Floats) -> tuple[Ragged, Floats] | None:
+        """The values of the buckets that hold the ranks, and the ranks among those alone."""
+        passed = np.cumsum(self._rows)
+        homes, wanted = np.searchsorted(passed, ranks), np.zeros(len(passed) + 2 * LANES, bool)
+        wanted[homes] = True
+        inside = np.cumsum(self._rows * wanted[: len(passed)])
+        room = 1 + min(int(inside[-1]), MOST_RUNS)
+        runs, lengths, latest = (
+            np.empty(room, np.int64),
+            np.empty(room),
+            np.zeros(len(wanted), np.uint32),
+        )
+        runs[0], lengths[0], end = self._parts[0].zero, self._zeros * wanted[self._home], 1
+        for part, own in zip(self._parts, self._buckets, strict=True):
+            if not (end := _collect(part, own, wanted, latest, runs, lengths, end)):
+                return None
+        kept = slice(0 if lengths[0] else 1, end)
+        return Ragged.single(runs[kept], lengths[kept]), ranks + inside[homes] - passed[homes]
 
 
-@kernel
-def _count(
-    values: Any, is_float: bool, nulls: Flags, skipped: tuple[bool, int], axis: grid.Axis,
-    drop: int, buckets: Any, counts: Any,
-) -> None:  # fmt: skip
-    """Write each value's bucket, which is its place less `drop` bits, and add it to `counts`.
-
-    Bucket 0 takes the values that do not count.
-    """
-    all_keys, places = np.empty(_TILE, np.int64), np.empty(_TILE, np.uint32)
-    for start in range(0, len(values), _TILE):
-        tile, out = values[start : start + _TILE], buckets[start : start + _TILE]
-        keys, null, any_nan = all_keys[: len(tile)], nulls[start : start + _TILE], False
-        if is_float:
-            any_nan = float_keys(tile, keys)
-        else:
-            for i in range(len(tile)):
-                keys[i] = tile[i]
-        grid.place(keys, axis, places)
-        for i in range(len(tile)):
-            out[i] = max(np.uint16(places[i] >> np.uint32(drop)), np.uint16(1))
-        # Multiplying has no branch, and so is vectorised.
-        for i in range(len(tile) * any_nan):
-            out[i] *= tile[i] == tile[i]
-        for i in range(len(tile) * skipped[0]):
-            out[i] *= keys[i] != skipped[1]
-        for i in range(len(null)):
-            out[i] *= not null[i]
-        for i in range(len(tile)):
-            counts[out[i]] += np.uint32(1)
+def _home_of_zero(like: Raw, spread: spreading.Spread) -> int:
+    bits = np.full(1, like.zero, np.int32 if len(like.narrow) else np.int64)
+    # Told that zero is another key, the kernel places it as any value.
+    raw = raw_of(bits, None, like.zero + 1)._replace(is_float=like.is_float)
+    bucket = np.empty(1, np.uint16)
+    spreading.count_buckets(raw, spread, bucket, np.zeros(spread.n_buckets + 2 * LANES, np.uint32))
+    return int(bucket[0])
 
 
 @kernel
 def _collect(
-    values: Any, buckets: Any, wanted: Flags, latest: Any, runs: Any, lengths: Floats, end: int
+    raw: Raw, buckets: Any, wanted: Flags, latest: Any, runs: Keys, lengths: Floats, end: int
 ) -> int:
-    """Append the values of the `wanted` buckets to `runs`. Returns the new end, or 0 if full.
+    """Append the keys of the `wanted` buckets to `runs`. Returns the new end, or 0 if full.
 
-    A value equal to the `latest` run of its bucket only lengthens that, so ties take no room.
+    A key equal to the `latest` run of its bucket only lengthens that, so ties take no room.
     """
-    rows, picked = np.empty(_TILE, np.uint32), np.empty(_TILE, values.dtype)
-    for start in range(0, len(values), _TILE):
-        tile, own = values[start : start + _TILE], buckets[start : start + _TILE]
-        # With no branch in these two loops, the misses of the cache overlap.
-        size = np.uint64(0)
-        for i in range(len(own)):
-            rows[size] = i
-            size += np.uint64(wanted[own[i]])
-        for i in range(size):
-            picked[i] = tile[rows[i]]
+    step = 4 * TILE
+    rows, picked = np.empty(step + 1, np.uint32), np.empty(step, np.int64)
+    for start in range(0, len(buckets), step):
+        own = buckets[start : start + step]
+        size = spreading.rows_in(own, wanted, rows)
+        keys_at(cut(raw, start, start + step), rows[:size], picked)
         for i in range(size):
             bucket = own[rows[i]]
             if runs[latest[bucket]] == picked[i]:
