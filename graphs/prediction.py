@@ -1,29 +1,51 @@
 """Graphs that apply a fitted model, with one task and one block of results a partition."""
 
-from collections.abc import Mapping
-from operator import getitem
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
+from operator import add, getitem
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from dask_strata.columns.ragged import Floats
 from dask_strata.graphs import run
 from dask_strata.graphs.io.feeds import Feed
 from dask_strata.graphs.io.outputs import gathered, lazy_array
-from dask_strata.graphs.layers import then, tree
+from dask_strata.graphs.layers import Layer, then, tree
 from dask_strata.graphs.private_distributed import MEMORY_LIMIT
 from dask_strata.learning.data.features import FeatureLayout
+from dask_strata.learning.model import evaluation, regression
 from dask_strata.learning.model import fitted as tasks
 from dask_strata.learning.model.fitted import Model
-from dask_strata.learning.model.tally import MetricTally
+from dask_strata.learning.model.residuals import Residuals
+
+#: By position in a feed, an empty series like each column that a frame of results copies.
+Keep = Mapping[int, pd.Series]
 
 
 def labels(model: Model, feed: Feed, layout: FeatureLayout, *, lazy: bool) -> Any:
     if lazy and not feed.gives_arrays:
         meta = tasks.no_predictions(model, 1, feed.empty_index)["prediction"]
         return feed.map_frames("predict", tasks.label_series, meta, model, layout)
-    layer = feed.map("predict", tasks.labels, model, layout)
-    return lazy_array(feed, layer, _no_labels(model)) if lazy else gathered(layer)
+    return _array(feed, _no_labels(model), lazy, "predict", tasks.labels, model, layout)
+
+
+def means(model: Model, feed: Feed, layout: FeatureLayout, *, lazy: bool) -> Any:
+    if lazy and not feed.gives_arrays:
+        meta = pd.Series(index=feed.empty_index, dtype=float, name="prediction")
+        return feed.map_frames("predict", regression.mean_series, meta, model, layout)
+    return _array(feed, np.empty(0), lazy, "predict", regression.means, model, layout)
+
+
+def quantiles(model: Model, feed: Feed, layout: FeatureLayout, q: Floats, *, lazy: bool) -> Any:
+    meta = np.empty((0, len(q)))
+    return _array(feed, meta, lazy, "predict_quantiles", regression.quantiles, model, layout, q)
+
+
+def embeddings(model: Model, feed: Feed, layout: FeatureLayout, *, lazy: bool) -> Any:
+    meta = np.empty((0, model.embedding_width), np.float32)
+    return _array(feed, meta, lazy, "predict_embeddings", tasks.embeddings, model, layout)
 
 
 def top_k(
@@ -47,25 +69,67 @@ def probabilities(model: Model, feed: Feed, layout: FeatureLayout, *, lazy: bool
     if not lazy:
         # The blocks and the array that they are joined into are alive together.
         tasks.check_probabilities_fit(sum(feed.row_counts()), model, MEMORY_LIMIT // 3)
-    layer = feed.map("predict_proba", tasks.probabilities, model, layout, most)
     meta = np.empty((0, len(model.encoder.classes)), np.float32)
+    return _array(feed, meta, lazy, "predict_proba", tasks.probabilities, model, layout, most)
+
+
+def label_frame(
+    model: Model, feed: Feed, layout: FeatureLayout, keep: Keep, k: int, embed: bool
+) -> Any:
+    meta = tasks.no_predictions(model, k, feed.empty_index)
+    return _frame(model, feed, layout, partial(tasks.prediction_frame, k=k), meta, keep, embed)
+
+
+def estimate_frame(
+    model: Model, feed: Feed, layout: FeatureLayout, keep: Keep, q: Floats, embed: bool
+) -> Any:
+    meta = regression.as_frame(np.empty((0, 1 + len(q))), q, feed.empty_index)
+    return _frame(model, feed, layout, partial(regression.estimate_frame, q=q), meta, keep, embed)
+
+
+def class_metrics(
+    model: Model, feed: Feed, layout: FeatureLayout
+) -> tuple[evaluation.Evaluation, int, int]:
+    """The sums behind the metrics, the number of rows, and how many of them have no label."""
+    return _summed(feed.map("evaluate", evaluation.evaluate, model, layout, in_order=True))
+
+
+def residuals(model: Model, feed: Feed, layout: FeatureLayout) -> tuple[Residuals, int, int]:
+    """Like `class_metrics`, for a regressor."""
+    return _summed(feed.map("evaluate", regression.residuals, model, layout, in_order=True))
+
+
+def _summed(leaves: Layer) -> tuple[Any, int, int]:
+    sums, read, unlabelled = run.compute(tree(leaves, "evaluate_merge", _add_up))[0]
+    return sums, read, unlabelled
+
+
+def _add_up(parts: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
+    return tuple(reduce(add, each) for each in zip(*parts, strict=True))
+
+
+def _array(
+    feed: Feed, meta: Any, lazy: bool, stage: str, function: Callable[..., Any], *args: Any
+) -> Any:
+    layer = feed.map(stage, function, *args)
     return lazy_array(feed, layer, meta) if lazy else gathered(layer)
 
 
-def frame(
-    model: Model, feed: Feed, layout: FeatureLayout, keep: Mapping[int, pd.Series], k: int
+def _frame(
+    model: Model,
+    feed: Feed,
+    layout: FeatureLayout,
+    predict: Callable[..., pd.DataFrame],
+    predicted: pd.DataFrame,
+    keep: Keep,
+    embed: bool,
 ) -> Any:
     index = feed.empty_index
-    kept = pd.DataFrame({like.name: like for like in keep.values()}).set_axis(index)
-    meta = pd.concat([kept, tasks.no_predictions(model, k, index)], axis=1)
-    return feed.map_frames("predict", tasks.prediction_frame, meta, model, layout, keep, k)
-
-
-def tally(model: Model, feed: Feed, layout: FeatureLayout) -> tuple[MetricTally, int, int]:
-    """The sums behind the metrics, the number of rows, and how many of them have no label."""
-    leaves = feed.map("evaluate", tasks.tally, model, layout, in_order=True)
-    sums, read, unlabelled = run.compute(tree(leaves, "evaluate_merge", tasks.add_tallies))[0]
-    return sums, read, unlabelled
+    metas = [pd.DataFrame({like.name: like for like in keep.values()}).set_axis(index), predicted]
+    if embed:
+        metas.append(tasks.embedding_frame(np.empty((0, model.embedding_width), np.float32), index))
+    meta = pd.concat(metas, axis=1)
+    return feed.map_frames("predict", tasks.result_frame, meta, model, layout, predict, keep, embed)
 
 
 def _task_memory() -> int:

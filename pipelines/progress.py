@@ -16,7 +16,8 @@ from rich.table import Column
 
 from dask_strata.graphs import events
 from dask_strata.graphs.watching import watching_graphs
-from dask_strata.pipelines.views.text import duration, percent, printable
+from dask_strata.pipelines.summaries import headline
+from dask_strata.pipelines.views.text import duration, printable
 
 LOG_SECONDS = 5.0
 NOTEBOOK_SECONDS = 0.5
@@ -58,8 +59,7 @@ class Meter:
 def _training_status(report: events.Event) -> Status:
     left, share = report["seconds_left"], None
     parts = [f"epoch {report['epoch']:.1f}", f"loss {report['loss']:.3g}"]
-    if report["validation"]:
-        parts.append(f"validation {percent(report['validation']['accuracy'])}")
+    parts += [f"validation {name} {text}" for name, text in headline(report["validation"]).items()]
     if report["rows_per_second"]:
         parts.append(f"{report['rows_per_second']:,.0f} rows/s")
     if left is not None:

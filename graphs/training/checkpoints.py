@@ -19,6 +19,7 @@ from dask_strata.learning.model.snapshot import TRAINING, Snapshot
 logger = logging.getLogger(__name__)
 
 _ELIGIBLE, _HOMES, _CHECKSUMS = (f"{TRAINING}.holdout.{x}" for x in ("eligible", "homes", "order"))
+_GROUPS = f"{TRAINING}.holdout.groups"
 
 
 class CheckpointCollector:
@@ -63,10 +64,14 @@ class CheckpointCollector:
             self._folder.check_same_fit(found, facts)
             encoder, self.latest, facts = found.encoder, found.snapshot, {**facts, **found.facts}
             logger.info("Resuming from step %s in %s.", self.step, self._folder.path)
-        holdout = census.holdout(encoder.classes, rate)
+        holdout = census.labels.holdout(
+            encoder.classes, rate, sum(census.rows.values()), facts["seed"]
+        )
         if self._folder is not None and found is not None and _HOMES in found.snapshot.body:
             body = found.snapshot.body
-            holdout = Holdout(facts["holdout_rate"], body[_ELIGIBLE], body[_HOMES])
+            holdout = Holdout(
+                facts["holdout_rate"], body[_ELIGIBLE], body[_HOMES], body.get(_GROUPS)
+            )
             earlier = dict(body[_CHECKSUMS].tolist())
             # Rows are held out by their place in their partition.
             moved = any(earlier.get(number, own) != own for number, own in checksums.items())
@@ -81,6 +86,8 @@ class CheckpointCollector:
         self._encoder, self._facts = encoder, {**facts, "holdout_rate": holdout.rate}
         order = np.array(list(checksums.items()), np.int64)
         self._split = {_ELIGIBLE: holdout.eligible, _HOMES: holdout.homes, _CHECKSUMS: order}
+        if holdout.groups is not None:
+            self._split[_GROUPS] = holdout.groups
         return encoder, holdout
 
     def poll(self, gang: Gang) -> None:

@@ -14,7 +14,9 @@ from operator import attrgetter, getitem
 from typing import Any
 
 import dask
+import numpy as np
 from dask.task_spec import List
+from numpy.typing import NDArray
 
 from dask_strata.graphs.io.feeds import Feed
 from dask_strata.graphs.layers import Layer, constant, literal, stack, then, tree
@@ -26,6 +28,7 @@ from dask_strata.learning.data import dealing, survey
 from dask_strata.learning.data.dealing import Dealer, Holdout
 from dask_strata.learning.data.encoding import Encoder
 from dask_strata.learning.data.features import FeatureLayout, Features
+from dask_strata.learning.data.labels import has_label
 from dask_strata.learning.data.survey import Census
 from dask_strata.partition import Partition
 
@@ -38,6 +41,8 @@ _TASK_SECONDS, _ENCODED_BYTES_A_SECOND = 0.01, 10e6
 
 #: Told the stage, and how many of how many partitions are done.
 Report = Callable[[str, int, int], None]
+#: What each class's weights are multiplied by, if anything.
+ClassFactors = NDArray[np.float64] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,11 +144,14 @@ class Passes(AbstractContextManager["Passes"]):
             raise self._clock.too_short("the data was still being sketched")
         return result.result()
 
-    def scatter(self, gang: Gang, encoder: Encoder, census: Census, holdout: Holdout) -> float:
+    def scatter(
+        self, gang: Gang, encoder: Encoder, census: Census, holdout: Holdout, factors: ClassFactors
+    ) -> float:
         """Send the ranks their training rows. Returns the share of the partitions that was read."""
         order = [number for number in self._surveyed if census.rows[number]]
         routes = dealing.routes({n: census.rows[n] for n in order}, len(gang.specs))
-        dealer = Dealer(routes, _count_buckets(gang, census.encoded_bytes), holdout, self._seed)
+        n_buckets = _count_buckets(gang, census.encoded_bytes)
+        dealer = Dealer(routes, n_buckets, holdout, self._seed, factors)
         args = (encoder, replace(self._data.layout, weight_unit=census.top_weight), dealer, gang.id)
         if self._kept:
             shared = constant("scatter_settings", _token(), args)
@@ -167,13 +175,13 @@ class Passes(AbstractContextManager["Passes"]):
         return len(self._surveyed) / self._data.feed.npartitions * done / len(order)
 
     def scatter_validation(
-        self, gang: Gang, data: Labelled, encoder: Encoder, census: Census
+        self, gang: Gang, data: Labelled, encoder: Encoder, census: Census, factors: ClassFactors
     ) -> None:
         order = spread_order(data.feed.npartitions, self._seed)
         # The partitions' lengths are unknown, and are taken to be equal and like the others.
         routes = dealing.routes(dict.fromkeys(order, len(gang.specs)), len(gang.specs))
         size = census.encoded_bytes * len(order) / len(self._surveyed)
-        dealer = Dealer(routes, _count_buckets(gang, size), None, self._seed)
+        dealer = Dealer(routes, _count_buckets(gang, size), None, self._seed, factors)
         layout = replace(data.layout, weight_unit=census.top_weight)
         dealt = data.feed.map("scatter_validation", _deal, encoder, layout, dealer, gang.id)
         self._deliver(gang, dealt, dealer, order, Pace(self._pace.slots), _VALIDATION)
@@ -252,7 +260,10 @@ def _survey(
 def _deal(
     partition: Partition, encoder: Encoder, layout: FeatureLayout, dealer: Dealer, _: str
 ) -> Any:
-    return dealer.deal(encoder.encode(partition, layout), partition.number)
+    groups = None
+    if layout.group is not None:
+        groups = dealing.group_numbers(partition, *layout.group)[has_label(partition, layout)]
+    return dealer.deal(encoder.encode(partition, layout), partition.number, groups)
 
 
 def _deal_kept(kept: survey.Kept, args: tuple[Any, ...]) -> Any:

@@ -1,5 +1,6 @@
 """A whole fit: survey, scatter and train, with a new gang whenever one breaks, by one deadline."""
 
+import hashlib
 import logging
 import time
 import uuid
@@ -21,6 +22,7 @@ from dask_strata.graphs.training.passes import Labelled, Passes
 from dask_strata.graphs.training.worker_rank import Assignment, RankSpec
 from dask_strata.learning.data.encoding import Encoder
 from dask_strata.learning.data.features import Features
+from dask_strata.learning.data.labels import ClassWeight
 from dask_strata.learning.data.survey import Census
 from dask_strata.learning.model import stored
 from dask_strata.learning.model.checkpoints import CheckpointFolder
@@ -64,6 +66,7 @@ class FitRequest:
     folder: CheckpointFolder | None
     #: What all ranks' specs have in common.
     spec: RankSpec
+    class_weight: ClassWeight = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,8 +94,8 @@ class _Supervisor:
         The worker ranks of the present attempt.
     _checkpoints
         Has the last whole checkpoint, from which the next attempt starts.
-    _holdout
-        Chooses the validation rows, alike in every attempt.
+    _holdout, _factors
+        What chooses the validation rows, and each class's weight, alike in every attempt.
     _history
         What becomes the model's `history_`.
     _id, _reported
@@ -121,10 +124,14 @@ class _Supervisor:
                 rate = 0.0 if isinstance(request.validation, Labelled) else request.validation
                 facts = self._facts(census)
                 encoder, self._holdout = self._checkpoints.begin(encoder, census, rate, facts)
+                self._factors = census.labels.class_weights(encoder.classes, request.class_weight)
                 self._check_room(encoder)
                 clock.book("sketch")
                 self._history["resumed_from"] = self._checkpoints.step
                 self._history["free_text"] = [str(name) for name in census.free_text]
+                self._history["guess"] = census.labels.guess(encoder.classes, self._factors)
+                if (groups := self._holdout.groups) is not None and not groups.any():
+                    self._history["groups_unsplit"] = True
                 self._history["rows"] = {
                     "read": census.read, "unlabelled": census.unlabelled, "training": 0,
                     "validation": 0,
@@ -189,11 +196,15 @@ class _Supervisor:
     def _facts(self, census: Census) -> dict[str, Any]:
         """What tells this fit from another. A sample of the rows says nothing about them all."""
         request, validation = self._request, self._request.validation
+        layout = request.data.layout
         facts = {
             "features": request.features.digest(),
             "random_state": request.plan.random_state if request.seeded else None,
             "seed": request.plan.random_state,
             "validation": "data" if isinstance(validation, Labelled) else validation,
+            "task": "regression" if layout.is_regression else "classification",
+            "groups": None if layout.group is None else str(layout.group[1]),
+            "class_weight": hashlib.sha256(repr(request.class_weight).encode()).hexdigest(),
         }
         whole = len(census.rows) == request.data.feed.npartitions
         return {**facts, "rows": census.digest, "weights": census.top_weight} if whole else facts
@@ -212,12 +223,12 @@ class _Supervisor:
         if not gang.wait_ready(clock.cutoff):
             raise clock.too_short("the worker ranks were still starting")
         clock.book("recover" if self._history["restarts"] else "start")
-        share = passes.scatter(gang, encoder, census, self._holdout)
+        share = passes.scatter(gang, encoder, census, self._holdout, self._factors)
         if not share:
             raise clock.too_short("the first rows were still on their way to the worker ranks")
         self._history["share_read"] = share
         if isinstance(validation, Labelled):
-            passes.scatter_validation(gang, validation, encoder, census)
+            passes.scatter_validation(gang, validation, encoder, census, self._factors)
 
     def _train(self, encoder: Encoder) -> Fitted:
         gang, clock = self._gang, self._clock
@@ -248,7 +259,11 @@ class _Supervisor:
         outcomes = [call.result() for call in gang.ranks]
         clock.book("train")
         last = outcomes[0]
-        self._history |= {"curve": last.history, "steps": last.steps, "epochs": last.epochs}
+        self._history |= {
+            "curve": self._curve(last.history),
+            "steps": last.steps,
+            "epochs": last.epochs,
+        }
         model = Model(encoder, Snapshot.join([outcome.model for outcome in outcomes]))
         return Fitted(model, last.stop_reason, self._history)
 
@@ -300,9 +315,19 @@ class _Supervisor:
         """The result when time has run out before a gang could finish."""
         self._clock.book("train")
         steps, curve = checkpoint.meta["step"], checkpoint.meta[TRAINING]["history"]["records"]
-        past = {"steps": steps, "curve": curve, "epochs": curve[-1]["epoch"] if curve else 0.0}
+        past = {
+            "steps": steps,
+            "curve": self._curve(curve),
+            "epochs": curve[-1]["epoch"] if curve else 0.0,
+        }
         history = {"share_read": 1.0, "shards": [], **self._history, **past}
         return Fitted(Model(encoder, stored.best_model(checkpoint)), "time_limit", history)
+
+    def _curve(self, records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """How often a regressor's likeliest bin is right says nothing of use."""
+        if not self._request.data.layout.is_regression:
+            return records
+        return [{k: v for k, v in record.items() if k != "accuracy"} for record in records]
 
     def _report_pass(self, stage: str, done: int, total: int) -> None:
         now, (last, when) = time.monotonic(), self._reported
@@ -312,6 +337,8 @@ class _Supervisor:
 
     def _report_training(self, progress: Mapping[str, Any]) -> None:
         facts = {name: progress[name] for name in _SHOWN}
+        if self._request.data.layout.is_regression:
+            facts["accuracy"] = None
         if progress["seconds_left"] is not None:
             facts["seconds_left"] = progress["seconds_left"]
         self._publish("train", **facts, shards=self._history["shards"])

@@ -77,7 +77,7 @@ FILES = (
 MODEL = click.Argument(["model"])
 COLUMNS = _option("-c --columns", "NAMES", "Only these. Repeat it, or use commas.", multiple=True)
 WEIGHTS = _option("--weights", "COLUMN", "The column of the rows' weights.")
-LABEL = _option("--label", "COLUMN", "The column of the classes.", required=True)
+LABEL = _option("--label", "COLUMN", "The column to predict.", required=True)
 KEEP = _option("--keep", "NAMES", "Columns to copy to the output unchanged.", multiple=True)
 NONZERO = _flag("--nonzero", "Leave out zeros.")
 
@@ -120,28 +120,49 @@ _command(
 )
 _command(
     "train",
-    "Train a classifier within a time limit.",
+    "Train a classifier or a regressor within a time limit.",
     *FILES,
     LABEL,
     _output("MODEL", "The folder for the model."),
+    _option(
+        "--task",
+        "NAME",
+        "classification, or regression for a label that is an amount.",
+        type=click.Choice(["classification", "regression"]),
+        default="classification",
+    ),
     _time_limit(60),
     _option("--max-epochs", "N", "The most passes over the rows.", type=int),
     _option("--checkpoint-dir", "DIR", "A shared folder, from which a killed fit resumes."),
     _option("--seed", "N", "The random state.", type=int, default=0),
     _option("--text-columns", "NAMES", "Columns to read as words, not categories.", multiple=True),
+    _option("--groups", "COLUMN", "Hold out whole groups of this column for validation."),
+    _option(
+        "--class-weight", "balanced", "Weigh all classes alike.", type=click.Choice(["balanced"])
+    ),
     COLUMNS,
     WEIGHTS,
 )
 _command(
     "predict",
-    "Write each row's likeliest classes as Parquet.",
+    "Write each row's likeliest classes, or its mean and quantiles, as Parquet.",
     MODEL,
     *FILES,
     _output("DIR", "A new folder for the predictions."),
     KEEP,
     _option("--top-k", "K", "Classes a row.", type=click.IntRange(1), default=1),
+    _quantiles(multiple=True),
+    _flag("--embed", "Add each row's embedding, a column a dimension."),
 )
-_command("evaluate", "Score a model on labelled rows.", MODEL, *FILES, LABEL)
+_command(
+    "evaluate",
+    "Score a model on labelled rows.",
+    MODEL,
+    *FILES,
+    LABEL,
+    WEIGHTS,
+    _flag("--by-class", "Give precision, recall, F1 and support for each class."),
+)
 _command(
     "run",
     "Run a job file on the files that are new.",

@@ -3,18 +3,25 @@
 from collections.abc import Sequence
 
 from dask_strata.graphs.io.writing import results_folder, write_parts
-from dask_strata.pipelines.cli.common import Result, column_names
+from dask_strata.pipelines.cli.common import Result, column_names, shares
 from dask_strata.pipelines.clusters.session import Session
 from dask_strata.pipelines.dataset import Dataset, feed_for
-from dask_strata.pipelines.estimators.classifier import ShardedClassifier, prediction_frame
+from dask_strata.pipelines.estimators.tasks import load_learner, results_frame
 from dask_strata.pipelines.views.text import counted
 
 
 def predict(
-    session: Session, model: str, data: Dataset, output: str, keep: Sequence[str], top_k: int
+    session: Session,
+    model: str,
+    data: Dataset,
+    output: str,
+    keep: Sequence[str],
+    top_k: int,
+    q: Sequence[str],
+    embed: bool,
 ) -> Result:
-    loaded = ShardedClassifier.load(model)
-    frame = prediction_frame(loaded, data, keep=column_names(data, keep), k=top_k)
+    loaded, kept = load_learner(model), column_names(data, keep)
+    frame = results_frame(loaded, data, kept, top_k, shares(q) if q else [], embed=embed)
     with results_folder(output, feed_for(data)) as draft, session.working():
         rows = write_parts(feed_for(frame), draft)
     facts = {"output": output, "rows": rows, "columns": frame.columns}

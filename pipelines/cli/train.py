@@ -6,7 +6,7 @@ from dask_strata.learning.model.checkpoints import check_model_folder
 from dask_strata.pipelines.cli.common import Result, check_columns, column_names
 from dask_strata.pipelines.clusters.session import Session
 from dask_strata.pipelines.dataset import Dataset, open_dataset
-from dask_strata.pipelines.estimators.classifier import ShardedClassifier
+from dask_strata.pipelines.estimators.tasks import learner_for
 from dask_strata.pipelines.summaries import model_lines, model_summary
 
 
@@ -15,20 +15,26 @@ def train(
     data: Dataset,
     label: str,
     output: str,
+    task: str,
     time_limit: float,
     max_epochs: int | None,
     checkpoint_dir: str | None,
     seed: int,
     text_columns: Sequence[str],
+    groups: str | None,
+    class_weight: str | None,
     columns: Sequence[str],
     weights: str | None,
 ) -> Result:
-    check_columns(data, label, weights)
+    check_columns(data, label, weights, groups)
     if names := column_names(data, columns):
-        data = open_dataset(data, columns=dict.fromkeys([*names, label, *filter(None, [weights])]))
+        roles = filter(None, [label, weights, groups])
+        data = open_dataset(data, columns=dict.fromkeys([*names, *roles]))
     check_model_folder(output, checkpoint_dir)
     session.needs("torch")
-    model = ShardedClassifier(
+    model = learner_for(
+        task,
+        class_weight,
         time_limit=time_limit,
         max_epochs=max_epochs,
         checkpoint_dir=checkpoint_dir,
@@ -36,7 +42,7 @@ def train(
         text_columns=column_names(data, text_columns) or None,
     )
     with session.working():
-        model.fit(data, label, sample_weight=weights)
+        model.fit(data, label, sample_weight=weights, groups=groups)
         model.save(output)
     facts = {"output": output, **model_summary(model)}
     return Result(facts, [*model_lines(facts), f"Saved the model to {output}."])

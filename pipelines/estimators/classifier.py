@@ -1,6 +1,7 @@
 """`ShardedClassifier`: a network whose classes are shared out among the workers."""
 
-from collections.abc import Hashable, Iterable
+import sys
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, Literal, Self
 
 import pandas as pd
@@ -9,9 +10,12 @@ from sklearn.base import ClassifierMixin
 from dask_strata import checks, storage
 from dask_strata.errors import InvalidValueError
 from dask_strata.graphs import prediction
+from dask_strata.learning.data import vocabulary
+from dask_strata.learning.data.labels import ClassWeight
 from dask_strata.learning.model.fitted import Model
+from dask_strata.partition import name_index
 from dask_strata.pipelines.dataset import is_lazy
-from dask_strata.pipelines.estimators.sharded import ShardedEstimator, warn_of_unlabelled
+from dask_strata.pipelines.estimators.sharded import ShardedEstimator, check_evaluated
 
 
 class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc]
@@ -37,6 +41,9 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
     random_state : int or None, default 0
     text_columns : name, list of names or None, default None
         Columns to read as words and pieces of words. Other text is read as categories.
+    class_weight : "balanced", dict or None, default None
+        What each class's rows are weighted by in `fit`, as in scikit-learn. "balanced" gives every
+        class the same total weight. A class that a dict does not name has 1.
 
     Attributes
     ----------
@@ -44,7 +51,7 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         The labels, sorted.
     stop_reason_ : "time_limit", "max_epochs" or "converged"
     history_ : dict
-        The training curve, the rows used, any restarts, and where the time went.
+        The training curve, the rows used, any restarts and warnings, and where the time went.
     n_features_in_ : int
     feature_names_in_ : ndarray of shape (n_features_in_,)
         Set only if all the features' names are text.
@@ -74,6 +81,7 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         checkpoint_dir: storage.PathLike | None = None,
         random_state: int | None = 0,
         text_columns: Hashable | Iterable[Hashable] | None = None,
+        class_weight: ClassWeight = None,
     ) -> None:
         self.time_limit = time_limit
         self.max_epochs = max_epochs
@@ -82,8 +90,17 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         self.checkpoint_dir = checkpoint_dir
         self.random_state = random_state
         self.text_columns = text_columns
+        self.class_weight = class_weight
 
-    def fit(self, data: Any, y: Any, sample_weight: Any = None, *, validation: Any = None) -> Self:
+    def fit(
+        self,
+        data: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        validation: Any = None,
+        groups: Any = None,
+    ) -> Self:
         """Train a new model.
 
         Parameters
@@ -95,6 +112,9 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         validation
             What decides when to stop and which model to keep: a share of the rows, data with the
             label's column, or a tuple `(data, y)`. None chooses a share, and 0 holds nothing out.
+        groups
+            A column's name, or values aligned with the rows. A share for validation is then made
+            of whole groups, and the column is no feature.
 
         See Also
         --------
@@ -109,7 +129,7 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         >>> model.classes_.tolist(), model.stop_reason_
         (['cow', 'hen'], 'max_epochs')
         """
-        return self._fit(data, y, sample_weight, validation)
+        return self._fit(data, y, sample_weight, validation, groups)
 
     def predict(self, data: Any) -> Any:
         """The likeliest label of each row.
@@ -178,10 +198,13 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
     def evaluate(self, data: Any, y: Any, sample_weight: Any = None) -> dict[str, float]:
         """`accuracy`, `top_5_accuracy`, `log_loss`, `balanced_accuracy` and `macro_f1`.
 
-        Rows of a class that was not fitted count as errors. Rows with no label are left out.
+        A model of two classes adds `roc_auc` and `average_precision`, with `classes_[1]` as the
+        positive one. Rows of a class that was not fitted count as errors. Rows with no label are
+        left out.
 
         See Also
         --------
+        evaluate_classes : Figures for each class.
         score : The accuracy alone.
 
         Examples
@@ -193,20 +216,68 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         >>> model.evaluate(data, "kind")["macro_f1"]
         1.0
         """
-        if y is None:
-            raise InvalidValueError("y must be the label column's name, or a label for each row.")
-        rows = self._matched(data, y, sample_weight)
-        tally, read, unlabelled = prediction.tally(self._model, rows.feed, rows.layout)
-        if not tally.by_class.any():
-            raise InvalidValueError(f"None of the {read:,} rows has a label and a weight above 0.")
-        if not tally.is_finite():
-            raise InvalidValueError("The weights are too large to add up. Scale them down.")
-        warn_of_unlabelled(unlabelled, read)
-        return tally.metrics()
+        rows = self._labelled(data, y, sample_weight)
+        found, read, unlabelled = prediction.class_metrics(self._model, rows.feed, rows.layout)
+        check_evaluated(found.weight, read, unlabelled)
+        return found.metrics()
+
+    def evaluate_classes(self, data: Any, y: Any, sample_weight: Any = None) -> pd.DataFrame:
+        """`precision`, `recall`, `f1` and `support` of each class that is a label or a prediction.
+
+        As in scikit-learn, `support` is a class's weight, and a share of nothing is 0.
+
+        See Also
+        --------
+        evaluate : Figures over all classes.
+
+        Examples
+        --------
+        >>> import pandas as pd
+        >>> from dask_strata import ShardedClassifier
+        >>> data = pd.DataFrame({"legs": [2, 4] * 32, "kind": ["hen", "cow"] * 32})
+        >>> model = ShardedClassifier(max_epochs=3).fit(data, "kind")
+        >>> model.evaluate_classes(data, "kind").loc["hen"].tolist()
+        [1.0, 1.0, 1.0, 32.0]
+        """
+        rows = self._labelled(data, y, sample_weight)
+        found, read, unlabelled = prediction.class_metrics(self._model, rows.feed, rows.layout)
+        check_evaluated(found.weight, read, unlabelled)
+        frame = found.by_class(self._model.encoder.classes)
+        return frame.astype({"support": "int64"}) if sample_weight is None else frame
 
     def score(self, data: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy, as `evaluate` gives it."""
         return self.evaluate(data, y, sample_weight)["accuracy"]
+
+    def _checked_class_weight(self) -> ClassWeight:
+        given = self.class_weight
+        if isinstance(given, Mapping):
+            return {
+                label: checks.number(f"class_weight[{label!r}]", weight, 0, sys.float_info.max)
+                for label, weight in given.items()
+            }
+        if given is not None and not (isinstance(given, str) and given == "balanced"):
+            raise InvalidValueError(
+                f"class_weight must be 'balanced', a dict by label or None, not {given!r}."
+            )
+        return given
+
+    def _meta(self, model: Model, stop_reason: str, history: dict[str, Any]) -> dict[str, Any]:
+        meta = super()._meta(model, stop_reason, history)
+        if isinstance(given := self._checked_class_weight(), Mapping):
+            # JSON cannot hold every label, so classes go by their numbers.
+            numbers = vocabulary.look_up(model.encoder.classes, name_index(given)).tolist()
+            pairs = zip(numbers, given.values(), strict=True)
+            meta["parameters"]["class_weight"] = [[i, weight] for i, weight in pairs if i >= 0]
+        return meta
+
+    @classmethod
+    def _restored(cls, model: Model, meta: dict[str, Any]) -> Self:
+        loaded = super()._restored(model, meta)
+        if isinstance(pairs := meta["parameters"].get("class_weight"), list):
+            labels = model.encoder.classes.tolist()
+            loaded.class_weight = {labels[i]: weight for i, weight in pairs}
+        return loaded
 
     def _adopt(self, model: Model, stop_reason: str, history: dict[str, Any]) -> None:
         super()._adopt(model, stop_reason, history)
@@ -217,17 +288,18 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
 
 
 def prediction_frame(
-    model: ShardedClassifier, data: Any, *, keep: Iterable[Hashable] = (), k: int = 1
+    model: ShardedClassifier,
+    data: Any,
+    *,
+    keep: Iterable[Hashable] = (),
+    k: int = 1,
+    embed: bool = False,
 ) -> Any:
     """A Dask frame of the columns `keep`, `prediction` and `probability`, from a single read.
 
-    The runners-up follow as `prediction_2`, `probability_2` and so on.
+    The runners-up follow as `prediction_2`, `probability_2` and so on, and then, with `embed`,
+    `embedding_0` and so on.
     """
-    names = list(dict.fromkeys(keep))
-    rows = model._matched(data, also=names)
-    schema = rows.feed.schema
-    kept = {
-        int(position): pd.Series(dtype=schema.dtypes[position], name=name)
-        for position, name in zip(schema.positions(names), names, strict=True)
-    }
-    return prediction.frame(model._model, rows.feed, rows.layout, kept, model._checked_k(k))
+    rows, kept = model._keeping(data, keep)
+    k = model._checked_k(k)
+    return prediction.label_frame(model._model, rows.feed, rows.layout, kept, k, embed)

@@ -1,5 +1,6 @@
-"""A classifier's arguments as feeds, with features matched by name. No rows are read here."""
+"""A learner's arguments as feeds, with features matched by name. No rows are read here."""
 
+import warnings
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -18,14 +19,14 @@ from dask_strata.pipelines.roles import arrange, as_names, feature_names, is_nam
 
 
 def training_data(
-    data: Any, y: Any, sample_weight: Any, text_columns: Any = None
+    data: Any, y: Any, sample_weight: Any, text_columns: Any = None, groups: Any = None
 ) -> tuple[Features, Labelled]:
     if y is None:
         raise InvalidValueError(
             "fit requires y to be passed, but the target y is None. Give the label column's name, "
             "or one label for each row."
         )
-    feed, roles = _feed(data), {"y": y, "sample_weight": sample_weight}
+    feed, roles = _feed(data), {"y": y, "sample_weight": sample_weight, "groups": groups}
     names = feature_names(feed, roles)
     sample = feed.example if feed.source and hasattr(feed.example, "columns") else None
     schema = feed.schema.take(feed.schema.positions(names))
@@ -80,6 +81,7 @@ def matched(
     sample_weight: Any = None,
     *,
     also: Iterable[Hashable] = (),
+    owner: str = "the model",
 ) -> Labelled:
     """`data` with the features that it has, and then the columns `also` that are not among them."""
     feed = _feed(data)
@@ -87,7 +89,7 @@ def matched(
     # An array need not hold the column that was its label.
     if features.width and _width(feed) not in (None, features.width, len(features.names)):
         raise InvalidValueError(
-            f"X has {_width(feed)} features, but ShardedClassifier is expecting {features.width} "
+            f"X has {_width(feed)} features, but {owner} is expecting {features.width} "
             "features as input. Reshape your data to rows x features."
         )
     found = schema.find(features.names)
@@ -98,12 +100,45 @@ def matched(
         absent = features.names[lacking if lacking.any() else found < 0]
         raise UnknownColumnError(
             f"The model's features include {listing(absent)}, which the data lacks. "
-            f"Its columns are {listing(schema.names, 20)}."
+            f"Its columns are {listing(schema.names, 20)}.{_near_misses(absent, schema.names)[1]}"
         )
+    if (found < 0).any():
+        _warn_of_mismatch(features, found >= 0, schema.names)
     present = np.flatnonzero(found >= 0)
     names = [*features.names[present], *(name for name in also if name not in features.names)]
     feed, positions = arrange(feed, names, {"y": y, "sample_weight": sample_weight})
     return Labelled(feed, features.layout(present, positions, feed.schema))
+
+
+def _warn_of_mismatch(features: Features, found: NDArray[np.bool_], columns: pd.Index) -> None:
+    """Warn where the data lacks most of the features, or has many under slightly other names."""
+    n_found, (n_near, cause) = int(found.sum()), _near_misses(features.names[~found], columns)
+    expected = int((~features.optional).sum()) or min(len(found), len(columns))
+    if n_found < expected / 2 or n_near > n_found / 10:
+        cause = (
+            cause or f" It lacks {listing(features.names[~found], 3)}: are they named otherwise?"
+        )
+        warnings.warn(
+            f"Only {n_found:,} of the model's {len(found):,} features are in the data, and the "
+            f"rest count as missing, so the results may be poor.{cause}",
+            stacklevel=5,
+        )
+
+
+def _near_misses(absent: pd.Index, columns: pd.Index) -> tuple[int, str]:
+    """How many absent features the data has in another spelling, and a sentence that says so."""
+    spelt = {str(name).strip().casefold(): name for name in columns}
+    pairs = [
+        (name, spelt[key]) for name in absent if (key := str(name).strip().casefold()) in spelt
+    ]
+    if not pairs:
+        return 0, ""
+    fitted, given = pairs[0]
+    how = "in type" if str(fitted) == str(given) else "in letter case or in spaces around them"
+    return len(pairs), (
+        f" {len(pairs):,} name(s) differ only {how}, as {given!r} does from the model's "
+        f"{fitted!r}. Rename them."
+    )
 
 
 def _width(feed: Feed) -> int | None:

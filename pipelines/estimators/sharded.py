@@ -4,26 +4,30 @@ import math
 import os
 import warnings
 from collections.abc import Hashable, Iterable
-from typing import Any, Literal, Self
+from dataclasses import replace
+from typing import Any, ClassVar, Literal, Self
 
 import dask
 import numpy as np
+import pandas as pd
 from dask.utils import parse_bytes
 from sklearn.base import BaseEstimator
 
 from dask_strata import checks, storage
-from dask_strata.errors import InvalidValueError, OccupiedPathError, listing
-from dask_strata.graphs import run
+from dask_strata.errors import InvalidValueError, OccupiedPathError
+from dask_strata.graphs import prediction, run
 from dask_strata.graphs.training import supervisor
 from dask_strata.graphs.training.deadline import Clock
 from dask_strata.graphs.training.executors import check_can_wait
 from dask_strata.graphs.training.passes import Labelled
 from dask_strata.graphs.training.worker_rank import RankSpec
 from dask_strata.learning.data.features import TEXT
+from dask_strata.learning.data.labels import ClassWeight
 from dask_strata.learning.model.checkpoints import CheckpointFolder, model_path
 from dask_strata.learning.model.fitted import Model
 from dask_strata.learning.train.contracts import TrainingPlan
-from dask_strata.pipelines.estimators import labelled
+from dask_strata.pipelines.dataset import is_lazy
+from dask_strata.pipelines.estimators import diagnosis, labelled
 from dask_strata.pipelines.estimators.fitted import check_fitted
 from dask_strata.pipelines.progress import in_notebook
 from dask_strata.pipelines.views.hook import HtmlView
@@ -45,6 +49,28 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
     random_state: int | None
     text_columns: Hashable | Iterable[Hashable] | None = None
     class_sample_rate: float | Literal["auto"] = "auto"
+    _is_regression: ClassVar[bool] = False
+
+    def embed(self, data: Any) -> Any:
+        """The vector that the network makes of each row: float32, rows x the embedding's width.
+
+        Data in memory gives a NumPy array, and lazy data a Dask array. Rows that the model takes
+        to be alike lie close together. The vectors of two fits cannot be compared.
+
+        See Also
+        --------
+        predict : What the model concludes from that vector.
+
+        Examples
+        --------
+        >>> import pandas as pd
+        >>> from dask_strata import ShardedClassifier
+        >>> data = pd.DataFrame({"legs": [2, 4] * 32, "kind": ["hen", "cow"] * 32})
+        >>> len(ShardedClassifier(max_epochs=3).fit(data, "kind").embed(data))
+        64
+        """
+        rows = self._matched(data)
+        return prediction.embeddings(self._model, rows.feed, rows.layout, lazy=is_lazy(data))
 
     def plot_history(self) -> Any:
         """A matplotlib figure of the training curves."""
@@ -77,7 +103,7 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
                 f"{os.fspath(path)} already holds {inside}, where a checkpoint_dir keeps its "
                 "model. Choose another path."
             )
-        self._model.save(path, self._meta(self.stop_reason_, self.history_))
+        self._model.save(path, self._meta(self._model, self.stop_reason_, self.history_))
 
     @classmethod
     def load(cls, path: storage.PathLike) -> Self:
@@ -90,6 +116,13 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
         save : Has an example.
         """
         model, meta = Model.load(model_path(path))
+        if (model.encoder.target is not None) != cls._is_regression:
+            other = "ShardedClassifier" if cls._is_regression else "ShardedRegressor"
+            raise InvalidValueError(f"{os.fspath(path)} holds a {other}. Use {other}.load.")
+        return cls._restored(model, meta)
+
+    @classmethod
+    def _restored(cls, model: Model, meta: dict[str, Any]) -> Self:
         loaded = cls(**meta["parameters"])
         loaded.text_columns = model.encoder.features.of_kind(TEXT).tolist() or None
         loaded._adopt(model, meta["stop_reason"], meta["history"])
@@ -101,10 +134,10 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
         inputs.allow_nan = inputs.sparse = inputs.categorical = inputs.string = True
         return tags
 
-    def _fit(self, data: Any, y: Any, sample_weight: Any, validation: Any) -> Self:
+    def _fit(self, data: Any, y: Any, sample_weight: Any, validation: Any, groups: Any) -> Self:
         check_can_wait()
         clock = Clock(self._checked_time_limit())
-        request = self._request(clock, data, y, sample_weight, validation)
+        request = self._request(clock, data, y, sample_weight, validation, groups)
         if isinstance(name := getattr(y, "name", None), str) and name in request.features.names:
             warnings.warn(
                 f"y is named {name!r}, and so is a feature. If that column is the label, pass "
@@ -113,28 +146,22 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
             )
         with in_notebook():
             fitted = supervisor.fit(request, clock)
-        model, history = fitted.model, fitted.history
-        if request.folder is not None:
-            history["seconds"] = clock.summary()
-            meta = self._meta(fitted.stop_reason, history)
-            model = request.folder.finish(model, meta)
+        model, history = self._calibrated(fitted.model, fitted.history), fitted.history
         history["seconds"] = clock.summary()
+        history["warnings"] = [*diagnosis.fit_warnings(model.encoder, fitted.stop_reason, history)]
+        if request.folder is not None:
+            model = request.folder.finish(model, self._meta(model, fitted.stop_reason, history))
+            history["seconds"] = clock.summary()
         self._adopt(model, fitted.stop_reason, history)
-        warn_of_unlabelled(history["rows"]["unlabelled"], history["rows"]["read"])
-        if free_text := history["free_text"]:
-            warnings.warn(
-                f"Column {listing(free_text)} looks like free text, but was read as categories, "
-                "most of which are too rare to learn from. Name it in text_columns "
-                "(--text-columns on the command line).",
-                stacklevel=3,
-            )
-        if history["share_read"] < 1:
-            warnings.warn(
-                f"Reading all of the data would have used up time_limit={self.time_limit:g}, so "
-                f"the model learnt from a sample of {history['share_read']:.1%} of the partitions.",
-                stacklevel=3,
-            )
+        for message in history["warnings"]:
+            warnings.warn(message, stacklevel=3)
         return self
+
+    def _calibrated(self, model: Model, history: dict[str, Any]) -> Model:
+        return model
+
+    def _checked_class_weight(self) -> ClassWeight:
+        return None
 
     def _checked_time_limit(self) -> float | None:
         if self.time_limit is None or self.time_limit == math.inf:
@@ -142,7 +169,7 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
         return _above_zero("time_limit", self.time_limit, 1e9)
 
     def _request(
-        self, clock: Clock, data: Any, y: Any, sample_weight: Any, validation: Any
+        self, clock: Clock, data: Any, y: Any, sample_weight: Any, validation: Any, groups: Any
     ) -> supervisor.FitRequest:
         """Everything is checked here, before the cluster is given any work."""
         rate, seed = self.class_sample_rate, self.random_state
@@ -158,15 +185,17 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
         )
         n_shards = _optional_count("n_shards", self.n_shards, _MOST_SHARDS)
         device, budget = run.device_setting(), _spool_budget()
-        features, rows = labelled.training_data(data, y, sample_weight, self.text_columns)
+        features, rows = labelled.training_data(data, y, sample_weight, self.text_columns, groups)
+        rows = Labelled(rows.feed, replace(rows.layout, is_regression=self._is_regression))
+        class_weight = self._checked_class_weight()
         held_out = labelled.validation_data(validation, features, y, sample_weight)
         folder = None if self.checkpoint_dir is None else CheckpointFolder(self.checkpoint_dir)
         spec = RankSpec("", 0, 0, device, labelled.is_on_gpu(rows.feed), budget)
         return supervisor.FitRequest(
-            features, rows, held_out, plan, seed is not None, n_shards, folder, spec
+            features, rows, held_out, plan, seed is not None, n_shards, folder, spec, class_weight
         )
 
-    def _meta(self, stop_reason: str, history: dict[str, Any]) -> dict[str, Any]:
+    def _meta(self, model: Model, stop_reason: str, history: dict[str, Any]) -> dict[str, Any]:
         given = {**self.get_params(), "checkpoint_dir": None, "text_columns": None}
         plain = {name: np.asarray(value).item() for name, value in given.items()}
         return {"parameters": plain, "stop_reason": stop_reason, "history": history}
@@ -181,7 +210,22 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
 
     def _matched(self, data: Any, *roles: Any, also: Iterable[Hashable] = ()) -> Labelled:
         check_fitted(self)
-        return labelled.matched(self._model.encoder.features, data, *roles, also=also)
+        features = self._model.encoder.features
+        return labelled.matched(features, data, *roles, also=also, owner=type(self).__name__)
+
+    def _labelled(self, data: Any, y: Any, sample_weight: Any) -> Labelled:
+        if y is None:
+            raise InvalidValueError("y must be the label column's name, or a label for each row.")
+        return self._matched(data, y, sample_weight)
+
+    def _keeping(self, data: Any, keep: Iterable[Hashable]) -> tuple[Labelled, prediction.Keep]:
+        names = list(dict.fromkeys(keep))
+        rows = self._matched(data, also=names)
+        schema = rows.feed.schema
+        return rows, {
+            int(position): pd.Series(dtype=schema.dtypes[position], name=name)
+            for position, name in zip(schema.positions(names), names, strict=True)
+        }
 
 
 def _setting(name: str, default: Any) -> tuple[str, Any]:
@@ -206,7 +250,11 @@ def _above_zero(name: str, value: Any, most: float) -> float:
     return float(value)
 
 
-def warn_of_unlabelled(unlabelled: int, read: int) -> None:
+def check_evaluated(weight: float, read: int, unlabelled: int) -> None:
+    """Refuse metrics of no weight or of too much, and warn of the rows that were left out."""
+    if not weight:
+        raise InvalidValueError(f"None of the {read:,} rows has a label and a weight above 0.")
+    if not math.isfinite(weight):
+        raise InvalidValueError("The weights are too large to add up. Scale them down.")
     if unlabelled:
-        message = f"{unlabelled:,} of {read:,} rows have no label, and were left out."
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(diagnosis.unlabelled_rows(unlabelled, read), stacklevel=3)

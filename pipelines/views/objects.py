@@ -10,7 +10,12 @@ from dask_strata.pipelines.summaries import model_summary
 from dask_strata.pipelines.views.distributions import sketch_table
 from dask_strata.pipelines.views.markup import card, facts, table, tag
 from dask_strata.pipelines.views.text import percent, shown
-from dask_strata.pipelines.views.training import history_charts, model_facts, shard_table
+from dask_strata.pipelines.views.training import (
+    history_charts,
+    model_facts,
+    model_warnings,
+    shard_table,
+)
 
 MOST_ROWS = 12
 
@@ -72,10 +77,11 @@ def _few(values: Any) -> Markup:
     return Markup(" | ").join(map(shown, ends))
 
 
-def _classifier(model: Any) -> list[Markup]:
+def _learner(model: Any) -> list[Markup]:
     return [
         facts(model_facts(model_summary(model))),
-        tag("p", "Classes: ", _few(model.classes_)),
+        *model_warnings(model.history_),
+        *([tag("p", "Classes: ", _few(model.classes_))] if hasattr(model, "classes_") else []),
         history_charts(model.history_["curve"]),
         shard_table(model.history_["shards"]),
     ]
@@ -87,5 +93,5 @@ _VIEWS: dict[str, Callable[[Any], list[Markup]]] = {
     "Sketch": _sketch,
     "QuantileBinner": _binner,
     "QuantileTransformer": _transformer,
-    "ShardedClassifier": _classifier,
+    "ShardedEstimator": _learner,
 }

@@ -11,7 +11,7 @@ from dask_strata.pipelines.roles import as_names
 from dask_strata.pipelines.sketching import Sketch, narrowed
 from dask_strata.pipelines.views.distributions import distributions
 from dask_strata.pipelines.views.text import percent, shortened
-from dask_strata.pipelines.views.training import FIGURES, curves
+from dask_strata.pipelines.views.training import curves, figures_of
 
 DEFAULT_PANELS = 12
 MOST_PANELS = 100
@@ -44,10 +44,10 @@ def plot_sketch(sketch: Sketch, columns: Hashable | Iterable[Hashable] | None = 
 
 
 def plot_history(model: Any) -> Any:
-    """Loss and accuracy over the epochs, on training and on validation rows."""
+    """Loss and accuracy or RMSE over the epochs, on training and on validation rows."""
     history = model.history_["curve"]
-    figure, panels = _panels(len(FIGURES))
-    for panel, title in zip(panels, FIGURES, strict=True):
+    figure, panels = _panels(len(figures_of(history)))
+    for panel, title in zip(panels, figures_of(history), strict=True):
         for curve in curves(history, title):
             panel.plot(curve.x, curve.y, marker=".", label=curve.label)
         panel.set(title=title, xlabel="epoch")

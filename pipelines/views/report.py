@@ -11,7 +11,7 @@ from dask_strata.pipelines.sketching import Sketch
 from dask_strata.pipelines.views.distributions import distribution_charts, sketch_table
 from dask_strata.pipelines.views.markup import facts, page, table, tag
 from dask_strata.pipelines.views.text import counted, shortened
-from dask_strata.pipelines.views.training import history_charts, model_facts
+from dask_strata.pipelines.views.training import history_charts, model_facts, model_warnings
 
 MOST_CHARTS = 24
 MOST_ROWS = 50
@@ -116,6 +116,7 @@ def _bins(bins: Record | None) -> Iterator[Markup]:
 def _training(training: Record | None) -> Iterator[Markup]:
     if training:
         yield facts(model_facts(training))
+        yield from model_warnings(training)
         yield history_charts(training["curve"])
 
 

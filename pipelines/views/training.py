@@ -1,11 +1,12 @@
 """Training as HTML: its curves, and the live view of a running fit."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from markupsafe import Markup
 
+from dask_strata.pipelines.summaries import headline
 from dask_strata.pipelines.views.charts import Curve, chart, gallery
 from dask_strata.pipelines.views.markup import card, facts, table, tag
 from dask_strata.pipelines.views.text import duration, percent
@@ -13,15 +14,24 @@ from dask_strata.pipelines.views.text import duration, percent
 Record = Mapping[str, Any]
 #: Each chart's title, and the names of its training and validation figures in a history.
 FIGURES = {"Loss": ("loss", "validation_log_loss"), "Accuracy": ("accuracy", "validation_accuracy")}
+REGRESSION_FIGURES = {"Loss": ("loss", "validation_loss"), "RMSE": ("rmse", "validation_rmse")}
 MOST_POINTS = 300
 MOST_SHARDS = 16
+
+
+def figures_of(history: Sequence[Record]) -> dict[str, tuple[str, str]]:
+    """The charts that suit a history. A regressor's has no accuracy, and an RMSE if validated."""
+    if not history or history[0].get("accuracy") is not None:
+        return FIGURES
+    validated = any("validation_rmse" in record for record in history)
+    return REGRESSION_FIGURES if validated else {"Loss": REGRESSION_FIGURES["Loss"]}
 
 
 def curves(history: Sequence[Record], title: str) -> list[Curve]:
     """The training curve and, if rows were held out, the validation curve, over the epochs."""
     found = []
     for series, label in enumerate(("training", "validation")):
-        name = FIGURES[title][series]
+        name = figures_of(history)[title][series]
         points = np.array([(r["epoch"], r.get(name)) for r in history], float).reshape(-1, 2)
         points = points[np.isfinite(points[:, 1])]
         # Thinned from the end, so that the last point stays.
@@ -33,21 +43,32 @@ def curves(history: Sequence[Record], title: str) -> list[Curve]:
 
 def history_charts(history: Sequence[Record]) -> Markup:
     epoch = "epoch {:.3g}".format
-    labels: dict[str, Callable[[float], str]] = {"Loss": "{:.3g}".format, "Accuracy": percent}
-    return gallery(chart(title, curves(history, title), epoch, labels[title]) for title in FIGURES)
+    return gallery(
+        chart(
+            title,
+            curves(history, title),
+            epoch,
+            percent if title == "Accuracy" else "{:.3g}".format,
+        )
+        for title in figures_of(history)
+    )
 
 
 def model_facts(summary: Record) -> dict[str, object]:
-    accuracy = summary["validation_accuracy"]
+    best = headline(summary, "validation_")
     return {
-        "classes": summary["classes"],
+        **({"classes": summary["classes"]} if "classes" in summary else {}),
         "features": summary["features"],
         "training rows": summary["rows"]["training"],
         "epochs": round(summary["epochs"], 2),
         "seconds": round(summary["seconds"]["total"], 1),
         "stop reason": summary["stop_reason"],
-        "best validation accuracy": None if accuracy is None else percent(accuracy),
+        **{f"best validation {name}": text for name, text in best.items()},
     }
+
+
+def model_warnings(summary: Record) -> list[Markup]:
+    return [tag("p", f"Warning: {text}") for text in summary.get("warnings", ())]
 
 
 def shard_table(shards: Sequence[Record]) -> Markup:
@@ -73,10 +94,8 @@ def _standing(reports: Sequence[Record]) -> list[Markup]:
     figures = {
         "epoch": f"{last['epoch']:.2f}",
         "loss": f"{last['loss']:.4g}",
-        "accuracy": percent(last["accuracy"]),
-        "validation accuracy": percent(last["validation"]["accuracy"])
-        if last["validation"]
-        else None,
+        **headline(last),
+        **{f"validation {name}": text for name, text in headline(last["validation"]).items()},
         "rows a second": speed and round(speed),
         "time left": None if left is None else duration(left),
     }

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from dask_strata.pipelines.dataset import open_dataset as open_dataset
     from dask_strata.pipelines.estimators.binner import QuantileBinner as QuantileBinner
     from dask_strata.pipelines.estimators.classifier import ShardedClassifier as ShardedClassifier
+    from dask_strata.pipelines.estimators.regressor import ShardedRegressor as ShardedRegressor
     from dask_strata.pipelines.estimators.transformer import (
         QuantileTransformer as QuantileTransformer,
     )
@@ -31,6 +32,7 @@ _HOMES = {
     "QuantileTransformer": "pipelines.estimators.transformer",
     "RowFeatureIndex": "index.row_features",
     "ShardedClassifier": "pipelines.estimators.classifier",
+    "ShardedRegressor": "pipelines.estimators.regressor",
     "Sketch": "pipelines.sketching",
     "StrataError": "errors",
     "connect": "pipelines.clusters.connecting",

@@ -43,7 +43,7 @@ def test_without_a_terminal_there_are_a_few_plain_lines(capsys):
     out, err = capsys.readouterr()
     assert not out
     assert [line.partition(" ")[2] for line in err.splitlines()] == [
-        "train: 00:45 left, epoch 1.5, loss 0.25, validation 87.5%, 12,346 rows/s",
+        "train: 00:45 left, epoch 1.5, loss 0.25, validation accuracy 87.5%, 12,346 rows/s",
         "Lost tcp://\\x1b[2J. Going on with the others.",
     ]
 

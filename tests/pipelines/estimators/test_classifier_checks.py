@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pytest
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from dask_strata import ShardedClassifier
+from dask_strata import ShardedClassifier, ShardedRegressor
 
 _RANDOM = "Training draws random batches, so a weight of 2 is like a repeated row only on average."
 _ANY_LABEL = "Labels may be of any type, fractions and infinity included, and NaN is no label."
@@ -21,8 +21,15 @@ EXCEPTIONS = {
 }
 
 
-@parametrize_with_checks([ShardedClassifier(time_limit=None, max_epochs=2)])
+@parametrize_with_checks(
+    [
+        ShardedClassifier(time_limit=None, max_epochs=2),
+        ShardedRegressor(time_limit=None, max_epochs=2),
+    ]
+)
 def test_scikit_learns_checks(estimator, check):
     excepted = check.func.__name__ in EXCEPTIONS
+    if isinstance(estimator, ShardedRegressor):
+        excepted &= check.func.__name__ != "check_supervised_y_no_nan"
     with pytest.raises(AssertionError) if excepted else nullcontext():
         check(estimator)

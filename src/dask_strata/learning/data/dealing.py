@@ -6,16 +6,21 @@ partition's number, so a partition is dealt alike on any worker, and held out al
 """
 
 import heapq
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from dask_strata.learning.data.rows import Rows
 from dask_strata.learning.data.spool import Parcel
+from dask_strata.learning.data.vocabulary import ValueCounts, factorize
+from dask_strata.partition import Partition
 
 _BUCKET_BYTES = 2**24
+#: Groups hash to numbers below this. Those that share a number are held out together.
+_GROUP_NUMBERS = 2**16
 
 #: The worker ranks that a partition's rows go to, and the share that each gets.
 Route = dict[int, float]
@@ -42,6 +47,32 @@ def count_buckets(rank_bytes: float, budget: int) -> int:
     return int(rank_bytes // min(_BUCKET_BYTES, max(budget // 8, 2**12))) + 1
 
 
+def group_numbers(partition: Partition, position: int, name: Hashable) -> NDArray[np.int32]:
+    """Each row's group number, alike in every partition. Rows with no group are one group."""
+    if (column := partition.column(position)) is None:
+        return np.zeros(partition.n_rows, np.int32)
+    codes, values = factorize(column, name)
+    # Integers turn into floats in a partition where some are missing.
+    texts = [str(int(v) if isinstance(v, float) and v.is_integer() else v) for v in values.tolist()]
+    hashes = pd.util.hash_array(np.array([t.encode(errors="replace") for t in texts], object))
+    return np.append((hashes % _GROUP_NUMBERS).astype(np.int32), np.int32(0))[codes]
+
+
+def choose_groups(
+    groups: ValueCounts, needed: NDArray[np.int32], rate: float, seed: int
+) -> NDArray[np.bool_]:
+    """By group number, a random choice with about `rate` of the rows, and none that is `needed`."""
+    numbers, wanted = groups.values.to_numpy(), rate * groups.rows.sum()
+    order = np.random.default_rng(seed).permutation(np.argsort(numbers))
+    free = order[~np.isin(numbers[order], needed)]
+    chosen = np.zeros(_GROUP_NUMBERS, bool)
+    if len(free):
+        free = free[groups.rows[free] <= max(2 * wanted, groups.rows[free].min())]
+        n_taken = 1 + np.abs(groups.rows[free].cumsum() - wanted).argmin()
+        chosen[numbers[free[:n_taken]]] = True
+    return chosen
+
+
 @dataclass(frozen=True, eq=False)
 class Holdout:
     """A random share of the rows for validation, which takes no class's last training row."""
@@ -51,6 +82,8 @@ class Holdout:
     eligible: NDArray[np.bool_]
     #: For each class, the partition that keeps one of its rows for training.
     homes: NDArray[np.int32]
+    #: If whole groups are taken instead, which they are, by group number.
+    groups: NDArray[np.bool_] | None = None
 
     def choose(
         self, labels: NDArray[np.int32], partition: int, rng: np.random.Generator
@@ -69,17 +102,29 @@ class Dealer:
     n_buckets: int
     holdout: Holdout | None
     seed: int
+    #: What each class's weights are multiplied by.
+    class_weights: NDArray[np.float64] | None = None
 
-    def deal(self, rows: Rows, partition: int) -> dict[int, tuple[Parcel, Parcel]]:
+    def deal(
+        self, rows: Rows, partition: int, groups: NDArray[np.int32] | None = None
+    ) -> dict[int, tuple[Parcel, Parcel]]:
         """The parcels of training and of validation rows, for each rank on the route."""
         rng = np.random.default_rng([self.seed, partition])
         assert rows.labels is not None
+        labels = rows.labels
+        if self.class_weights is not None:
+            # A validation row of a class that was not fitted weighs as the heaviest does.
+            factors = np.append(self.class_weights, 1)[np.maximum(labels, -1)].astype(np.float32)
+            rows = replace(rows, weights=factors * (1 if rows.weights is None else rows.weights))
         usable = np.ones(len(rows), bool) if rows.weights is None else rows.weights > 0
         held_out = np.ones(len(rows), bool)
         if self.holdout is not None:
             # A fit that resumes keeps the classes of the sample that it began with.
-            usable &= rows.labels >= 0
-            held_out[usable] = self.holdout.choose(rows.labels[usable], partition, rng)
+            usable &= labels >= 0
+            if self.holdout.groups is None:
+                held_out[usable] = self.holdout.choose(labels[usable], partition, rng)
+            else:
+                held_out = self.holdout.groups[groups]
         route = self.routes[partition]
         training = self._parcels(rows, np.flatnonzero(usable & ~held_out), partition, rng)
         validation = self._parcels(rows, np.flatnonzero(usable & held_out), partition, rng)

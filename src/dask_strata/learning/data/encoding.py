@@ -13,6 +13,7 @@ from dask_strata.device import array_module, to_host
 from dask_strata.learning.data import vocabulary
 from dask_strata.learning.data.features import CATEGORICAL, TEXT, FeatureLayout, Features
 from dask_strata.learning.data.rows import MISSING_RANK, TOP_RANK, Rows, Shape
+from dask_strata.learning.data.target import TargetBins, read_target
 from dask_strata.learning.data.text import Terms
 from dask_strata.partition import Partition
 from dask_strata.sketches.transforms.scale import RankScale
@@ -31,6 +32,8 @@ class Encoder:
     classes: pd.Index
     #: For each text feature. Their terms follow the sparse features.
     terms: tuple[Terms, ...] = ()
+    #: A regressor's bins, whose numbers are its classes.
+    target: TargetBins | None = None
 
     @property
     def shape(self) -> Shape:
@@ -39,6 +42,8 @@ class Encoder:
             tuple(self.scale.n_knots.tolist()),
             tuple(_FIRST_CATEGORY + len(own) for own in self.categories),
             len(self.sparse_units) + sum(own.width for own in self.terms),
+            bin_means=tuple(self.target.means.tolist()) if self.target else (),
+            bin_shares=tuple(self.target.shares.tolist()) if self.target else (),
         )
 
     def encode(self, partition: Partition, layout: FeatureLayout) -> Rows:
@@ -47,13 +52,23 @@ class Encoder:
         entries = self._entries(partition, layout)
         if layout.label is None:
             return Rows(*inputs, entries)
-        codes, values = layout.labels(partition)
-        vocabulary.check_comparable(self.classes, values, layout.label[1])
+        labels, labelled = self._labels(partition, layout)
         weights = layout.weights(partition)
-        labels = np.append(self._class_numbers(values), np.int32(0))[codes]
         narrow = None if weights is None else weights.astype(np.float32)
         rows = Rows(*inputs, entries, labels, narrow)
-        return rows if (codes >= 0).all() else rows.take(np.flatnonzero(codes >= 0))
+        return rows if labelled.all() else rows.take(np.flatnonzero(labelled))
+
+    def _labels(
+        self, partition: Partition, layout: FeatureLayout
+    ) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
+        """Each row's class, and whether it has one."""
+        assert layout.label is not None
+        if self.target is not None:
+            numbers = read_target(partition, *layout.label)
+            return self.target.numbers(numbers), ~np.isnan(numbers)
+        codes, values = layout.labels(partition)
+        vocabulary.check_comparable(self.classes, values, layout.label[1])
+        return np.append(self.class_numbers(values), np.int32(0))[codes], codes >= 0
 
     def _ranks(self, partition: Partition, layout: FeatureLayout) -> NDArray[np.uint16]:
         shape = (len(self.scale.names), partition.n_rows)
@@ -89,7 +104,7 @@ class Encoder:
         values = np.arcsinh(ratios, out=ratios).astype(np.float32)
         return csr_array((values, matrix.indices, matrix.indptr), matrix.shape)
 
-    def _class_numbers(self, labels: pd.Index) -> NDArray[np.int32]:
+    def class_numbers(self, labels: pd.Index) -> NDArray[np.int32]:
         """Unseen labels get negative numbers from a hash, so that all partitions agree on them."""
         numbers = vocabulary.look_up(self.classes, labels)
         unseen = np.array([repr(label) for label in labels[numbers < 0]], object)
@@ -99,14 +114,16 @@ class Encoder:
     def pack(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The manifest's values and the parts for `storage.save`."""
         scale, knots = self.scale.pack()
+        target, bins = self.target.pack() if self.target else ({}, {})
         contents = {
             **knots,
+            **bins,
             **{f"levels.{i}": vocabulary.to_table(own) for i, own in enumerate(self.categories)},
             **{f"terms.{i}": own.to_table() for i, own in enumerate(self.terms)},
             "sparse_units": self.sparse_units,
             "labels": vocabulary.to_table(self.classes),
         }
-        return {"features": self.features.pack(), "scale": scale}, contents
+        return {"features": self.features.pack(), "scale": scale, **target}, contents
 
     @classmethod
     def unpack(cls, meta: Mapping[str, Any], parts: Any) -> Self:
@@ -120,4 +137,5 @@ class Encoder:
             parts["sparse_units"],
             vocabulary.from_table(parts["labels"]),
             tuple(Terms.from_table(parts[f"terms.{i}"]) for i in range(n_texts)),
+            target=TargetBins.unpack(meta, parts),
         )

@@ -87,7 +87,8 @@ class Features:
         kinds, own = np.full(len(schema), -1, np.int8), np.zeros(len(schema), np.int64)
         kinds[: len(present)], own[: len(present)] = self.kinds[present], places[present]
         named = {role: (position, schema.names[position]) for role, position in roles.items()}
-        return FeatureLayout(kinds, own, named.get("y"), named.get("sample_weight"))
+        label, weight, group = map(named.get, ("y", "sample_weight", "groups"))
+        return FeatureLayout(kinds, own, label, weight, group)
 
     def pack(self) -> dict[str, Any]:
         return {
@@ -123,6 +124,9 @@ class FeatureLayout:
     #: The position and the name of each.
     label: tuple[int, Hashable] | None = None
     weight: tuple[int, Hashable] | None = None
+    group: tuple[int, Hashable] | None = None
+    #: Whether the label is a numeric target, which the survey must sketch.
+    is_regression: bool = False
     #: Weights are divided by this, which brings any scale within float32's range.
     weight_unit: float = 1.0
 

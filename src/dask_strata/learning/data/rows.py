@@ -34,12 +34,16 @@ class Shape:
         For each categorical column, how many codes it has, the pooled and missing ones included.
     n_sparse
         The number of sparse features.
+    bin_means, bin_shares
+        If the classes are the bins of a numeric target, each one's mean and share of the weight.
     """
 
     n_classes: int
     knots: tuple[int, ...] = ()
     n_codes: tuple[int, ...] = ()
     n_sparse: int = 0
+    bin_means: tuple[float, ...] = ()
+    bin_shares: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,7 @@ from numpy.typing import NDArray
 
 from dask_strata.columns import types
 from dask_strata.errors import InvalidValueError
-from dask_strata.learning.data import text, vocabulary
-from dask_strata.learning.data.dealing import Holdout
+from dask_strata.learning.data import text
 from dask_strata.learning.data.encoding import Encoder
 from dask_strata.learning.data.features import (
     CATEGORICAL,
@@ -28,8 +27,9 @@ from dask_strata.learning.data.features import (
     FeatureLayout,
     Features,
 )
+from dask_strata.learning.data.labels import LabelSurvey
+from dask_strata.learning.data.target import TargetBins
 from dask_strata.learning.data.vocabulary import MOST_COUNTED, ValueCounts
-from dask_strata.learning.train import recipe
 from dask_strata.partition import Partition, is_sparse
 from dask_strata.sketches import merging
 from dask_strata.sketches.leaf import summarise
@@ -39,7 +39,6 @@ from dask_strata.sketches.transforms.scale import RankScale
 _EPS = 1e-3
 _KNOTS = 1025
 _LARGEST = np.finfo(np.float32).max
-_NOWHERE = np.iinfo(np.int32).max
 #: About what a Python string takes besides its pointer.
 _OBJECT_BYTES = 56
 _BYTES_A_SECOND = 30e6
@@ -51,9 +50,7 @@ class DataSurvey:
     categories: list[ValueCounts]
     #: For each sparse feature, the number of its non-zeros and the sum of their logarithms.
     sparse: NDArray[np.float64]
-    labels: ValueCounts
-    #: For each label, the first partition that has a row of it with any weight.
-    homes: NDArray[np.int32]
+    labels: LabelSurvey
     #: The rows with a label and any weight, by partition, and the largest weight.
     rows: dict[int, int]
     top_weight: float
@@ -68,7 +65,9 @@ class DataSurvey:
     n_terms: int
 
     def __sizeof__(self) -> int:
-        values = sum(len(counts.rows) for counts in (self.labels, *self.categories, *self.terms))
+        values = sum(
+            len(counts.rows) for counts in (self.labels.counts, *self.categories, *self.terms)
+        )
         return sys.getsizeof(self.summary) + self.sparse.nbytes + _OBJECT_BYTES * values
 
 
@@ -90,9 +89,8 @@ class Census:
     read: int
     unlabelled: int
     rows: dict[int, int]
-    #: The labels in the order of their classes, and the home of each.
-    labels: ValueCounts
-    homes: NDArray[np.int32]
+    #: In the order of the classes.
+    labels: LabelSurvey
     top_weight: float
     encoded_bytes: int
     kept: bool
@@ -101,16 +99,6 @@ class Census:
     checksums: dict[int, int]
     #: The categorical features that look like free text.
     free_text: list[Hashable]
-
-    def holdout(self, classes: pd.Index, rate: float | None) -> Holdout:
-        """Hold out `rate` of the rows, or if it is None, a share that small classes are spared."""
-        same = classes.equals(self.labels.values)
-        found = np.arange(len(classes)) if same else vocabulary.look_up(self.labels.values, classes)
-        counts = np.where(found < 0, 0, self.labels.rows[found])
-        if rate is None:
-            rate = recipe.validation_rate(sum(self.rows.values()))
-            return Holdout(rate, counts >= recipe.MIN_ROWS_TO_HOLD_OUT, self.homes[found])
-        return Holdout(rate, counts > 1, self.homes[found])
 
 
 def survey(
@@ -125,11 +113,8 @@ def survey(
     for place, (codes, values) in layout.categorical(partition, categorical):
         categories[place] = ValueCounts.of(codes, values).commonest(MOST_COUNTED)
 
-    codes, values = layout.labels(partition)
     weights = layout.weights(partition)
-    usable = codes >= 0 if weights is None else (codes >= 0) & (weights > 0)
-    homes = np.full(len(values), _NOWHERE, np.int32)
-    homes[codes[usable]] = partition.number
+    labels, usable, order = LabelSurvey.of(partition, layout, weights)
 
     size = _nbytes(partition)
     # Hashing text is slow for its size, and is no warm-up.
@@ -139,9 +124,9 @@ def survey(
     began += time.monotonic() - hashing
     found = DataSurvey(
         summary, categories, _sparse_sums(partition, features, layout),
-        ValueCounts.of(codes, values), homes, {partition.number: int(usable.sum())},
+        labels, {partition.number: usable},
         1.0 if weights is None else float(weights.max(initial=0)),
-        {partition.number: zlib.crc32(codes.astype(np.int32).data)}, size <= keep_bytes,
+        {partition.number: zlib.crc32(order.data)}, size <= keep_bytes,
         max(time.monotonic() - began - size / _BYTES_A_SECOND, 0.0),
         terms, sum(counts.nnz for counts in texts),
     )  # fmt: skip
@@ -172,15 +157,11 @@ def _nbytes(partition: Partition) -> int:
 def combine(parts: Sequence[DataSurvey]) -> DataSurvey:
     if len(parts) == 1:
         return parts[0]
-    labels, places = ValueCounts.merge([part.labels for part in parts])
-    homes = np.full(len(labels.rows), _NOWHERE, np.int32)
-    np.minimum.at(homes, places, np.concatenate([part.homes for part in parts]))
     return DataSurvey(
         merging.combine([part.summary for part in parts]),
         _commonest([part.categories for part in parts]),
         np.sum([part.sparse for part in parts], axis=0),
-        labels,
-        homes,
+        LabelSurvey.merge([part.labels for part in parts]),
         {number: count for part in parts for number, count in part.rows.items()},
         max(part.top_weight for part in parts),
         {number: each for part in parts for number, each in part.checksums.items()},
@@ -205,32 +186,34 @@ def finish(parts: Sequence[DataSurvey], features: Features) -> tuple[Encoder, Ce
             "weight above zero."
         )
     non_zeros, logs = whole.sparse
-    order = vocabulary.sort_order(whole.labels.values)
-    labels = ValueCounts(whole.labels.values.take(order), whole.labels.rows[order])
+    labels = whole.labels.sorted()
+    target = None if labels.target is None else TargetBins.of(labels.target, usable)
     encoder = Encoder(
         features,
         RankScale.evenly(whole.summary, _KNOTS),
         tuple(counts.categories() for counts in whole.categories),
         # The geometric mean is near the median of counts, and merges exactly.
         np.exp(logs / np.maximum(non_zeros, 1)).clip(max=_LARGEST).astype(np.float32),
-        labels.values,
+        labels.counts.values if target is None else pd.Index(np.arange(len(target.means))),
         tuple(text.Terms.of(counts, read) for counts in whole.terms),
+        target=target,
     )
     free_text = features.of_kind(CATEGORICAL)[[*map(text.is_free_text, whole.categories)]]
     row_bytes = 2 * len(whole.summary.names) + 4 * len(whole.categories) + 8 + 8 * bool(len(logs))
     n_entries = int(non_zeros.sum()) + whole.n_terms
     census = Census(
-        read, read - int(whole.labels.rows.sum()), whole.rows, labels, whole.homes[order],
+        read, read - int(labels.counts.rows.sum()), whole.rows, labels,
         whole.top_weight, row_bytes * usable + 8 * n_entries, whole.kept,
         _digest(whole, labels), whole.checksums, free_text.tolist(),
     )  # fmt: skip
     return encoder, census
 
 
-def _digest(whole: DataSurvey, labels: ValueCounts) -> str:
+def _digest(whole: DataSurvey, labels: LabelSurvey) -> str:
     """A digest of what is counted exactly: the classes, and each column's gaps and extremes."""
-    summary, classes = whole.summary, labels.values
-    ends = [keys[[0, -1]] for keys, *_ in summary.entries if len(keys)]
-    counts = [labels.rows, summary.count, summary.missing, whole.sparse[0], *ends]
+    summary, classes = whole.summary, labels.counts.values
+    entries = [*summary.entries, *(() if labels.target is None else labels.target.entries)]
+    ends = [keys[[0, -1]] for keys, *_ in entries if len(keys)]
+    counts = [labels.counts.rows, summary.count, summary.missing, whole.sparse[0], *ends]
     some_labels = repr(classes[:: len(classes) // 1000 + 1].tolist()).encode()
     return hashlib.sha256(b"".join([some_labels, *(each.tobytes() for each in counts)])).hexdigest()

@@ -5,10 +5,8 @@ It is made of NumPy arrays and stored blocks, so it outlives its cluster and ser
 
 import os
 import uuid
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import reduce
-from operator import add
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -25,7 +23,6 @@ from dask_strata.learning.data.features import FeatureLayout
 from dask_strata.learning.data.rows import Rows
 from dask_strata.learning.model import stored
 from dask_strata.learning.model.snapshot import Snapshot
-from dask_strata.learning.model.tally import MetricTally
 from dask_strata.partition import Partition
 
 if TYPE_CHECKING:
@@ -49,6 +46,10 @@ class Model:
     def __sizeof__(self) -> int:
         held = [p for p in self.snapshot.ranges if not isinstance(p.arrays, stored.StoredArrays)]
         return replace(self.snapshot, ranges=held).nbytes + int(self.encoder.classes.nbytes)
+
+    @property
+    def embedding_width(self) -> int:
+        return int(self.snapshot.meta["architecture"]["embedding"])
 
     def gathered_if_small(self) -> Self:
         """The model with its class weights in memory, unless they are large."""
@@ -96,25 +97,17 @@ def labels(partition: Partition, model: Model, layout: FeatureLayout) -> NDArray
 
 
 def label_series(partition: Partition, model: Model, layout: FeatureLayout) -> pd.Series:
-    return prediction_frame(partition, model, layout, {}, 1)["prediction"]
+    return prediction_frame(partition, model, layout, 1)["prediction"]
 
 
 def prediction_frame(
-    partition: Partition, model: Model, layout: FeatureLayout, keep: Mapping[int, pd.Series], k: int
+    partition: Partition, model: Model, layout: FeatureLayout, k: int
 ) -> pd.DataFrame:
-    """The columns at the positions in `keep`, like its empty series, and then the top `k`."""
-    index = to_host(partition.table.index)
-    columns: dict[Hashable, Any] = {}
-    for position, like in keep.items():
-        column = partition.column(position)
-        values = like.reindex(range(len(index))) if column is None else to_host(column)
-        columns[like.name] = values.astype(like.dtype).array
-    best = _ranked(model, *top_k(partition, model, layout, k), index)
-    return pd.concat([pd.DataFrame(columns, index), best], axis=1) if keep else best
+    return _ranked(model, *top_k(partition, model, layout, k), to_host(partition.table.index))
 
 
 def no_predictions(model: Model, k: int, index: pd.Index) -> pd.DataFrame:
-    """The columns that `prediction_frame` adds, with no rows."""
+    """The columns of `prediction_frame`, with no rows."""
     return _ranked(model, np.empty((0, k), object), np.empty((0, k), np.float32), index)
 
 
@@ -147,18 +140,31 @@ def check_probabilities_fit(n_rows: int, model: Model, most_bytes: int) -> None:
         )
 
 
-def tally(
-    partition: Partition, model: Model, layout: FeatureLayout
-) -> tuple[MetricTally, int, int]:
-    """The sums behind the metrics, the number of rows, and how many of them have no label."""
-    weights = layout.weights(partition)
-    unit = 1.0 if weights is None else float(weights.max(initial=0)) or 1.0
-    scorer, rows = model.prepare(partition, replace(layout, weight_unit=unit))
-    own = scorer.tally(rows)
-    sums = MetricTally(own.classes, own.by_class * unit, own.top_5 * unit, own.log_loss * unit)
-    return sums, partition.n_rows, partition.n_rows - len(rows)
+def embeddings(partition: Partition, model: Model, layout: FeatureLayout) -> NDArray[np.float32]:
+    scorer, rows = model.prepare(partition, layout)
+    return scorer.embeddings(rows)
 
 
-def add_tallies(parts: Sequence[tuple[MetricTally, int, int]]) -> tuple[MetricTally, int, int]:
-    sums, read, unlabelled = zip(*parts, strict=True)
-    return reduce(add, sums), sum(read), sum(unlabelled)
+def embedding_frame(vectors: NDArray[np.float32], index: pd.Index) -> pd.DataFrame:
+    return pd.DataFrame(vectors, index).add_prefix("embedding_")
+
+
+def result_frame(
+    partition: Partition,
+    model: Model,
+    layout: FeatureLayout,
+    predict: Callable[[Partition, Model, FeatureLayout], pd.DataFrame],
+    keep: Mapping[int, pd.Series],
+    embed: bool,
+) -> pd.DataFrame:
+    """The columns at the positions in `keep`, like its empty series, and then the results."""
+    index = to_host(partition.table.index)
+    columns: dict[Hashable, Any] = {}
+    for position, like in keep.items():
+        column = partition.column(position)
+        values = like.reindex(range(len(index))) if column is None else to_host(column)
+        columns[like.name] = values.astype(like.dtype).array
+    frames = [*([pd.DataFrame(columns, index)] if keep else []), predict(partition, model, layout)]
+    if embed:
+        frames.append(embedding_frame(embeddings(partition, model, layout), index))
+    return pd.concat(frames, axis=1)

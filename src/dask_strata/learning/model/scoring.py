@@ -5,6 +5,7 @@ never whole in the process.
 """
 
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 import torch
@@ -53,8 +54,8 @@ class Scorer:
         return classes, chances
 
     @reusing_memory()
-    def probabilities(self, rows: Rows) -> NDArray[np.float32]:
-        """Return rows x classes."""
+    def probabilities(self, rows: Rows, temperature: float = 1.0) -> NDArray[np.float32]:
+        """Return rows x classes, from the scores divided by ``temperature``."""
         result = torch.empty(len(rows), self._n_classes)
         with ThreadCount() as threads:
             for blocks in self._embedded(rows, threads):
@@ -62,7 +63,16 @@ class Scorer:
                     for block, embeddings in threads.adjusting(blocks):
                         result[block, start : start + len(weights)] = (embeddings @ weights.T).cpu()
                 for block, _ in threads.adjusting(blocks):
-                    result[block] = result[block].softmax(1)
+                    result[block] = (result[block] / temperature).softmax(1)
+        return result.numpy()
+
+    @reusing_memory()
+    def embeddings(self, rows: Rows) -> NDArray[np.float32]:
+        """Return the vectors that are scored against the classes, one a row."""
+        result = torch.empty(len(rows), self._network.architecture.embedding)
+        with ThreadCount() as threads:
+            for block, embeddings in chain.from_iterable(self._embedded(rows, threads)):
+                result[block] = embeddings.cpu()
         return result.numpy()
 
     @reusing_memory()

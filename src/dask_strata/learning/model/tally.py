@@ -39,19 +39,21 @@ class MetricTally:
     def __sizeof__(self) -> int:
         return self.classes.nbytes + self.by_class.nbytes
 
-    def is_finite(self) -> bool:
-        """Say whether the weights still add up to a number."""
-        with np.errstate(over="ignore"):
-            return bool(np.isfinite(self.by_class.sum()))
-
     def metrics(self) -> dict[str, float]:
         """Return the metrics as scikit-learn defines them. All are NaN if no row has weight."""
         names = ("accuracy", "top_5_accuracy", "log_loss", "balanced_accuracy", "macro_f1")
-        labelled, predicted, right = self.by_class
+        labelled, _, right = self.by_class
         total = labelled.sum()
         if total == 0:
             return dict.fromkeys(names, math.nan)
-        recalls = right[labelled > 0] / labelled[labelled > 0]
-        f1 = 2 * right / np.where(right > 0, labelled + predicted, 1)
+        each = self.class_metrics()
+        means = each["recall"][labelled > 0].mean(), each["f1"].mean()
         sums = np.array([right.sum(), self.top_5, self.log_loss])
-        return dict(zip(names, map(float, (*sums / total, recalls.mean(), f1.mean())), strict=True))
+        return dict(zip(names, map(float, (*sums / total, *means)), strict=True))
+
+    def class_metrics(self) -> dict[str, NDArray[np.float64]]:
+        """Return the metrics of each of ``classes``. One that would divide by zero is 0."""
+        labelled, predicted, right = self.by_class
+        wholes = {"precision": predicted, "recall": labelled, "f1": labelled / 2 + predicted / 2}
+        shares = {name: right / np.where(right > 0, whole, 1) for name, whole in wholes.items()}
+        return {**shares, "support": labelled}

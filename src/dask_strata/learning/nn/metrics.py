@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.special import entr
 from torch import Tensor
 
 from dask_strata.learning.model.tally import MetricTally
@@ -94,6 +95,15 @@ class MetricCounts:
         confident mistakes.
         """
         return float(self._sums[2] / self._by_class[0].sum())
+
+    def metrics(self) -> dict[str, float]:
+        """Return the figures of a record. `skill` is the share of a guess's log loss saved."""
+        tally = self.read()
+        found, guessed = (
+            tally.metrics(),
+            float(entr(tally.by_class[0] / tally.by_class[0].sum()).sum()),
+        )
+        return {**found, "skill": 1 - found["log_loss"] / guessed if guessed else 0.0}
 
     def read(self) -> MetricTally:
         top_5, log_loss, _ = self._sums.tolist()

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dask_strata.learning.nn.metrics import MetricCounts
+from dask_strata.learning.nn.ordered import OrderedCounts
 
 _PATIENT_RECORDS = 6
 _PATIENT_STEPS = 100
@@ -43,7 +44,7 @@ class History:
         self.sums = [s + n_steps * x for s, x in zip(self.sums, (1, loss, accuracy), strict=True)]
 
     def add_record(
-        self, step: int, epoch: float, seconds: float, counts: MetricCounts | None
+        self, step: int, epoch: float, seconds: float, counts: MetricCounts | OrderedCounts | None
     ) -> bool:
         """Close a record, and return whether its validation is the best so far."""
         n_steps, loss, accuracy = self.sums
@@ -53,7 +54,7 @@ class History:
         self.records.append(record)
         if counts is None:
             return False
-        self.validation = counts.read().metrics()
+        self.validation = counts.metrics()
         record |= {f"validation_{name}": value for name, value in self.validation.items()}
         miss = counts.squared_miss()
         self.since_best += 1

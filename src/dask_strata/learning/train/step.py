@@ -13,6 +13,7 @@ from dask_strata.learning.data.batches import Minibatch
 from dask_strata.learning.nn.fused_softmax import choose_softmax
 from dask_strata.learning.nn.network import Network
 from dask_strata.learning.nn.optimiser import AdamW
+from dask_strata.learning.nn.ordered import Borders, OrderedLoss
 from dask_strata.learning.nn.sampling import sample_classes
 from dask_strata.learning.nn.shampoo import is_observed
 from dask_strata.learning.nn.softmax import Candidates, ShardedSoftmax
@@ -62,8 +63,9 @@ class Step:
             self._leaves[name].requires_grad_()
         self._n_classes = state.stop - state.start
         self._n_drawn = math.ceil(recipe.sample_rate * self._n_classes)
+        self._borders = Borders(network.shape, device) if network.shape.bin_means else None
         self.softmax = ShardedSoftmax
-        if self.half:
+        if self.half and not self._borders:
             n_scored = min(self._n_classes, self._n_drawn + recipe.batch_size)
             self.softmax = choose_softmax(device, recipe.architecture.embedding, n_scored)
 
@@ -96,8 +98,13 @@ class Step:
         """Update this shard's class weights, and return the gradient of this rank's embeddings."""
         shares = weights / weights.sum().clamp(min=torch.finfo(torch.float32).tiny)
         candidates, rows = self._candidates(labels)
-        rounded = embeddings.bfloat16() if self.half else embeddings
-        softmax = self.softmax(rounded, shares, candidates, self._group)
+        softmax: ShardedSoftmax | OrderedLoss
+        if self._borders:
+            own = candidates.weights
+            softmax = OrderedLoss(embeddings, labels, shares, own, self._borders, self._group)
+        else:
+            rounded = embeddings.bfloat16() if self.half else embeddings
+            softmax = self.softmax(rounded, shares, candidates, self._group)
         figures = torch.stack([softmax.losses, softmax.correct, torch.ones_like(shares)])
         self._sums.addmv_(figures, shares)
         torch.mul(self.pace, self._recipe.class_rate, out=self._adamw.rate)

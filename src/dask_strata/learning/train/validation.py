@@ -14,6 +14,7 @@ from dask_strata.learning.data.batches import EpochLayout, epoch_batches
 from dask_strata.learning.data.rows import UNKNOWN_CLASS, Buckets, Rows
 from dask_strata.learning.nn.metrics import MetricCounts, Scores
 from dask_strata.learning.nn.network import Network
+from dask_strata.learning.nn.ordered import Borders, OrderedCounts
 from dask_strata.learning.runtime.group import Group
 from dask_strata.learning.runtime.threads import ThreadCount
 from dask_strata.learning.train.budget import Budget
@@ -55,7 +56,7 @@ class Validation:
 
     def count(
         self, state: TrainingState, budget: Budget, clock: Timekeeper, threads: ThreadCount
-    ) -> MetricCounts | None:
+    ) -> MetricCounts | OrderedCounts | None:
         """Validate the latest model, unless there are no rows or there is no time."""
         n_batches = self._affordable(budget, clock)
         if not n_batches or self.seconds(budget, clock) > clock.left + _OVERRUN_SECONDS:
@@ -63,13 +64,20 @@ class Validation:
         self._n_batches = n_batches
         network, group, device = self._network, self._group, self._group.device
         n_classes, weights = network.shape.n_classes, state.latest
-        counts = MetricCounts(n_classes, np.array([UNKNOWN_CLASS]), device)
+        counts: MetricCounts | OrderedCounts
+        if network.shape.bin_means:
+            counts = OrderedCounts(Borders(network.shape, device), weights[CLASSES], group)
+        else:
+            counts = MetricCounts(n_classes, np.array([UNKNOWN_CLASS]), device)
         nothing = Rows.none(network.shape)
         batches = epoch_batches(self._rows, nothing, self._layout, [group.rank], device)
         for batch in threads.adjusting(islice(batches, n_batches)):
             embeddings, labels, amounts = gather_rows(network.embed(weights, batch), batch, group)
             real = amounts > 0
             labels = torch.where(labels < 0, n_classes, labels)[real]
+            if isinstance(counts, OrderedCounts):
+                counts.add(embeddings[real], labels, amounts[real])
+                continue
             scores = Scores.none(len(labels), min(5, n_classes), device)
             scores = scores.including(embeddings[real], labels, weights[CLASSES], state.start)
             counts.add(

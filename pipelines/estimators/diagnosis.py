@@ -1,0 +1,130 @@
+"""What a finished fit should be warned of, each with its likely cause."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dask_strata.errors import listing
+from dask_strata.learning.data.encoding import Encoder
+
+History = Mapping[str, Any]
+
+#: The learning rate takes about so many steps to reach its peak.
+_FEW_STEPS = 50
+#: A model has learnt something if its likelihood beats guessing by so much, in nats over all rows.
+_LEAST_GAIN = 4.0
+_FEWEST_AMOUNTS = 30
+_STAGES = {
+    "start": "starting the workers and PyTorch",
+    "sketch": "reading the data",
+    "scatter": "sending the rows to the workers",
+    "recover": "recovering from lost workers",
+    "train": "slow steps",
+}
+
+
+def fit_warnings(encoder: Encoder, stop_reason: str, history: History) -> Iterator[str]:
+    rows = history["rows"]
+    if rows["unlabelled"]:
+        yield unlabelled_rows(rows["unlabelled"], rows["read"])
+    if history.get("groups_unsplit"):
+        yield (
+            "No group could be held out for validation, since each is needed for training. "
+            "Overfitting would go unseen: use more groups, or give validation data."
+        )
+    causes = list(_causes(encoder, stop_reason, history))
+    yield from causes
+    if verdict := _guessing(encoder, history):
+        yield f"The model is no better than guessing: {verdict}. " + (
+            "The warning before this one names the likely cause."
+            if causes
+            else _other_cause(stop_reason, history)
+        )
+
+
+def unlabelled_rows(unlabelled: int, read: int) -> str:
+    return f"{unlabelled:,} of {read:,} rows have no label, and were left out."
+
+
+def _causes(encoder: Encoder, stop_reason: str, history: History) -> Iterator[str]:
+    """What spoils a model, whether or not its figures show it."""
+    if history["share_read"] < 1:
+        yield (
+            "Reading all of the data would have used up time_limit, so the model learnt from a "
+            f"sample of {history['share_read']:.1%} of the partitions."
+        )
+    if free_text := history["free_text"]:
+        yield (
+            f"Column {listing(free_text)} looks like free text, but was read as categories, most "
+            "of which are too rare to learn from. Name it in text_columns (--text-columns on the "
+            "command line)."
+        )
+    labelled = history["rows"]["read"] - history["rows"]["unlabelled"]
+    if encoder.target is None and _are_amounts(encoder.classes, labelled):
+        yield (
+            f"The label has {len(encoder.classes):,} distinct numbers in {labelled:,} rows, and "
+            "each became a class. To predict an amount, use ShardedRegressor (--task regression)."
+        )
+    if stop_reason == "time_limit" and history["steps"] < _FEW_STEPS:
+        seconds = history["seconds"]
+        stage = max(_STAGES, key=lambda name: seconds.get(name, 0))
+        yield (
+            f"The model is barely trained: the time limit left room for {history['steps']} "
+            f"step(s). Of the {seconds['total']:.1f} s, {seconds.get(stage, 0):.1f} went on "
+            f"{_STAGES[stage]}. Raise time_limit (--time-limit)."
+        )
+
+
+def _are_amounts(classes: pd.Index, n_rows: int) -> bool:
+    """Class numbers turn into floats where some are missing, so whole floats need more proof."""
+    if len(classes) < _FEWEST_AMOUNTS:
+        return False
+    if classes.inferred_type == "integer":
+        return len(classes) > n_rows / 2
+    if classes.inferred_type not in ("floating", "decimal", "mixed-integer-float"):
+        return False
+    values = classes.to_numpy(float)
+    return len(classes) > n_rows / (5 if (np.floor(values) == values).all() else 100)
+
+
+def _guessing(encoder: Encoder, history: History) -> str | None:
+    """The figures that show a model to be no better than one that ignores the features."""
+    curve, guess = history["curve"], history["guess"]
+    if not curve or (encoder.target is not None and len(encoder.classes) == 1):
+        return None
+    validated = [record for record in curve if "validation_skill" in record]
+    if validated:
+        best = max(validated, key=lambda record: record["validation_skill"])
+        skill, rows = best["validation_skill"], "validation"
+    else:
+        best, rows = curve[-1], "training"
+        skill = 1 - best["loss"] / guess["loss"] if guess["loss"] else 0.0
+    n_rows = max(history["rows"][rows], 1)
+    if skill > min(_LEAST_GAIN / (n_rows * guess["loss"] or 1), 0.05):
+        return None
+    if encoder.target is not None:
+        return f"on the {rows} rows, ignoring the features predicts the target about as well"
+    if len(encoder.classes) == 1:
+        return f"every row has the label {encoder.classes.tolist()[0]!r}"
+    accuracy, chance = best["validation_accuracy" if validated else "accuracy"], guess["accuracy"]
+    if accuracy > chance + 3 * np.sqrt(chance * (1 - chance) / n_rows) + 1 / n_rows:
+        return None
+    return f"its {rows} accuracy is {accuracy:.1%}, and the commonest class gives {chance:.1%}"
+
+
+def _other_cause(stop_reason: str, history: History) -> str:
+    last = history["curve"][-1]
+    if history["guess"]["loss"] == 0:
+        return "Check that y is the right column, and that no filter or weight removes the others."
+    if "validation_skill" in last and last["loss"] < 0.8 * history["guess"]["loss"]:
+        return (
+            "It fits its training rows, but nothing carries over to others. Likely the features "
+            "only identify rows or groups, or the labels are not in the rows' order."
+        )
+    if stop_reason != "converged" and history["epochs"] < 3:
+        return f"It stopped after {history['epochs']:.2g} epochs, so raise {stop_reason}."
+    return (
+        "Likely the features say nothing about the label, or the labels are not in the rows' order."
+    )

@@ -1,0 +1,169 @@
+"""`ShardedRegressor`: the sharded network, learning the bins of a numeric target."""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import RegressorMixin
+
+from dask_strata import checks, storage
+from dask_strata.columns.ragged import Floats
+from dask_strata.errors import InvalidValueError
+from dask_strata.graphs import prediction
+from dask_strata.learning.model.fitted import Model
+from dask_strata.pipelines.dataset import is_lazy
+from dask_strata.pipelines.estimators.sharded import ShardedEstimator, check_evaluated
+
+
+class ShardedRegressor(RegressorMixin, ShardedEstimator):  # type: ignore[misc]
+    """A neural regressor for tables of any length, which predicts a mean and any quantile.
+
+    It learns a whole distribution for each row, over bins that a sketch cuts the target into. It
+    reads data, trains, recovers and is stored as `ShardedClassifier` is.
+
+    Parameters
+    ----------
+    time_limit : float or None, default 60
+        Seconds for all of `fit`, reading included. None sets no limit.
+    max_epochs : int or None, default None
+        The most passes over the rows.
+    n_shards : int or None, default None
+        The number of worker ranks. By default, one for each worker.
+    checkpoint_dir : path or None, default None
+        A folder that the client and all workers reach. A fit that was cut off resumes from it.
+    random_state : int or None, default 0
+    text_columns : names or None, default None
+        Columns to read as words and pieces of words, and not as categories.
+
+    Attributes
+    ----------
+    stop_reason_ : "time_limit", "max_epochs" or "converged"
+    history_ : dict
+        The training curve, the rows used, any restarts and warnings, and where the time went.
+    n_features_in_ : int
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Set only if all the features' names are text.
+
+    See Also
+    --------
+    ShardedClassifier : For labels that are not amounts.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from dask_strata import ShardedRegressor
+    >>> data = pd.DataFrame({"rooms": [1, 2] * 32, "rent": [500, 900] * 32})
+    >>> model = ShardedRegressor(max_epochs=10).fit(data, "rent")
+    >>> model.predict(data[:2]).round(-2).tolist()
+    [500.0, 900.0]
+    >>> model.predict_quantiles(data[:2], [0.1, 0.9]).tolist()
+    [[500.0, 500.0], [900.0, 900.0]]
+    >>> list(model.evaluate(data, "rent"))
+    ['rmse', 'mae', 'r2', 'pinball']
+    """
+
+    _is_regression = True
+
+    def __init__(
+        self,
+        *,
+        time_limit: float | None = 60,
+        max_epochs: int | None = None,
+        n_shards: int | None = None,
+        checkpoint_dir: storage.PathLike | None = None,
+        random_state: int | None = 0,
+        text_columns: Hashable | Iterable[Hashable] | None = None,
+    ) -> None:
+        self.time_limit = time_limit
+        self.max_epochs = max_epochs
+        self.n_shards = n_shards
+        self.checkpoint_dir = checkpoint_dir
+        self.random_state = random_state
+        self.text_columns = text_columns
+
+    def fit(
+        self,
+        data: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        validation: Any = None,
+        groups: Any = None,
+    ) -> Self:
+        """Train a new model. `y` holds finite numbers, and rows where it is missing are left out.
+
+        See Also
+        --------
+        ShardedClassifier.fit : Describes the arguments.
+        """
+        return self._fit(data, y, sample_weight, validation, groups)
+
+    def predict(self, data: Any) -> Any:
+        """The mean of each row's distribution, as float64.
+
+        Data in memory gives an array. Lazy data gives a Dask Series with the data's index, or a
+        Dask array for a Dask array.
+
+        See Also
+        --------
+        predict_quantiles : The median, or an interval.
+        """
+        rows = self._matched(data)
+        return prediction.means(self._model, rows.feed, rows.layout, lazy=is_lazy(data))
+
+    def predict_quantiles(self, data: Any, q: float | Sequence[float] = (0.1, 0.5, 0.9)) -> Any:
+        """Rows x `q`, as a NumPy or Dask array. They never cross, nor leave the fitted range.
+
+        See Also
+        --------
+        predict : The mean.
+        """
+        rows, shares = self._matched(data), _checked_shares(q)
+        if not len(shares):
+            raise InvalidValueError("q must hold at least one share, such as 0.5.")
+        return prediction.quantiles(self._model, rows.feed, rows.layout, shares, lazy=is_lazy(data))
+
+    def evaluate(self, data: Any, y: Any, sample_weight: Any = None) -> dict[str, float]:
+        """`rmse`, `mae` and `r2` of `predict`, and the mean `pinball` loss at 0.1, 0.5 and 0.9.
+
+        Rows with no target are left out.
+
+        See Also
+        --------
+        score : `r2` alone.
+        """
+        rows = self._labelled(data, y, sample_weight)
+        found, read, unlabelled = prediction.residuals(self._model, rows.feed, rows.layout)
+        check_evaluated(found.weight, read, unlabelled)
+        return found.metrics()
+
+    def score(self, data: Any, y: Any, sample_weight: Any = None) -> float:
+        """R², as `evaluate` gives it."""
+        return self.evaluate(data, y, sample_weight)["r2"]
+
+    def _calibrated(self, model: Model, history: dict[str, Any]) -> Model:
+        """The model with the temperature that served the best validation best."""
+        assert model.encoder.target is not None
+        best = max(history["curve"] or [{}], key=lambda r: r.get("validation_skill", -math.inf))
+        bins = replace(model.encoder.target, temperature=best.get("validation_temperature", 1.0))
+        return Model(replace(model.encoder, target=bins), model.snapshot)
+
+
+def estimate_frame(
+    model: ShardedRegressor,
+    data: Any,
+    *,
+    keep: Iterable[Hashable] = (),
+    q: Sequence[float] = (),
+    embed: bool = False,
+) -> Any:
+    """A Dask frame of the columns `keep`, `prediction` and `quantile_<q>`, from a single read."""
+    rows, kept = model._keeping(data, keep)
+    shares = _checked_shares(list(dict.fromkeys(q)))
+    return prediction.estimate_frame(model._model, rows.feed, rows.layout, kept, shares, embed)
+
+
+def _checked_shares(q: Any) -> Floats:
+    return np.array([checks.number("q", share, 0, 1) for share in (q if np.ndim(q) else [q])])

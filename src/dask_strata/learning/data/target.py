@@ -1,0 +1,138 @@
+"""A numeric target as ordered bins, and probabilities of the bins as means and quantiles.
+
+The bins come from a sketch of the target. Within its bin, a row's value is taken to be distributed
+as the training rows' were, so a bin of one value gives exactly that value.
+"""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from dask_strata.columns import types
+from dask_strata.columns.blocks import block_at
+from dask_strata.columns.ragged import Floats
+from dask_strata.device import to_host
+from dask_strata.errors import InvalidTypeError, InvalidValueError
+from dask_strata.partition import Partition
+from dask_strata.sketches.leaf import summarise
+from dask_strata.sketches.summary import borders
+from dask_strata.sketches.table import TableSummary
+from dask_strata.sketches.transforms.spacing import columns_of
+
+#: Differences of targets, and sums of a few of them, must be finite too.
+LARGEST = 1e300
+_EPS = 2e-4
+_FEWEST_BINS, _MOST_BINS, _ROWS_A_BIN = 32, 256, 20
+_PIECES_A_BIN = 8
+
+
+def read_target(partition: Partition, position: int, name: Hashable) -> Floats:
+    """A column as float64 on the host, with NaN where it is missing."""
+    block = block_at(partition, position)
+    if block.type == types.NULL:
+        return np.full(partition.n_rows, np.nan)
+    if types.widen(block.type, "float64") != "float64":
+        raise InvalidTypeError(
+            f"The target {name!r} must hold numbers, not {partition.column(position).dtype}. "
+            "Convert it to numbers, or learn its values as classes with ShardedClassifier."
+        )
+    values = np.array(to_host(block.converted("float64").values), np.float64)
+    if block.nulls is not None:
+        values[to_host(block.nulls)] = np.nan
+    if len(extreme := values[np.abs(values) > LARGEST]):
+        raise InvalidValueError(
+            f"The target {name!r} holds {extreme[0]}, and must lie within ±{LARGEST:g}. "
+            "Make such values missing, and their rows are left out."
+        )
+    return values
+
+
+def summarise_target(values: Floats, weights: Floats | None) -> TableSummary:
+    column = Partition(pd.DataFrame({0: values}, copy=False), np.zeros(1, np.int64))
+    return summarise(column, pd.Index([0]), np.array(["float64"], object), _EPS, weights=weights)
+
+
+@dataclass(frozen=True, eq=False)
+class TargetBins:
+    """The arrays have one row a bin, in ascending order."""
+
+    #: Evenly spaced quantiles of the bin, from its least value to its greatest.
+    knots: Floats
+    means: Floats
+    #: The bin's share of the training rows' weight.
+    shares: Floats
+    #: The bins' scores are divided by this.
+    temperature: float = 1.0
+
+    @classmethod
+    def of(cls, summary: TableSummary, n_rows: int) -> Self:
+        (column,) = columns_of(summary)
+        values = types.raw_of(column.keys, "float64")
+        weights = np.diff(borders(column.below, column.upto), prepend=0) / column.upto[-1]
+        weights = np.maximum(weights, np.finfo(float).eps)
+        most = int(np.clip(n_rows // _ROWS_A_BIN, _FEWEST_BINS, _MOST_BINS))
+        cuts = np.arange(1, len(values)) if len(values) <= most else _cuts(values, weights, most)
+        bins = list(zip(np.split(values, cuts), np.split(weights, cuts), strict=True))
+        levels = np.linspace(0, 1, _PIECES_A_BIN + 1)
+        knots = np.array(
+            [np.quantile(own, levels, weights=on, method="inverted_cdf") for own, on in bins]
+        )
+        means = [own[0] + np.average(own - own[0], weights=on) for own, on in bins]
+        return cls(knots, np.array(means), np.array([on.sum() for _, on in bins]))
+
+    def numbers(self, values: Floats) -> NDArray[np.int32]:
+        """The bin of each value. One that lies between two bins goes to the nearer."""
+        edges = (self.knots[:-1, -1] + self.knots[1:, 0]) / 2
+        # Between neighbouring floats, the middle may round up.
+        edges = np.where(edges < self.knots[1:, 0], edges, self.knots[:-1, -1])
+        return np.searchsorted(edges, values).astype(np.int32)
+
+    def mean(self, chances: NDArray[np.float32]) -> Floats:
+        """The mean of each row's distribution, given rows x bins."""
+        # The chances add up to 1 only roughly, which must not scale a large offset.
+        centre = self.means[np.searchsorted(self.shares.cumsum(), 0.5)]
+        return np.asarray(centre + np.einsum("rb,b->r", chances, self.means - centre))
+
+    def quantiles(self, chances: NDArray[np.float32], q: Floats) -> Floats:
+        """Rows x `q`. They never fall as `q` rises."""
+        reached = chances.cumsum(1, dtype=np.float64)
+        rows, found = np.arange(len(chances)), np.empty((len(chances), len(q)))
+        for i, share in enumerate(q):
+            wanted = share * reached[:, -1]
+            bins = (reached < wanted[:, None]).sum(1)
+            own = np.maximum(chances[rows, bins], np.finfo(np.float32).tiny)
+            place = _PIECES_A_BIN * np.clip(1 - (reached[rows, bins] - wanted) / own, 0, 1)
+            piece = np.minimum(place.astype(np.intp), _PIECES_A_BIN - 1)
+            low, high = self.knots[bins, piece], self.knots[bins, piece + 1]
+            found[:, i] = np.minimum(low + (place - piece) * (high - low), high)
+        found[:, q == 0], found[:, q == 1] = self.knots[0, 0], self.knots[-1, -1]
+        return found
+
+    def pack(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The manifest's values and the parts for `storage.save`."""
+        table = np.column_stack([self.shares, self.means, self.knots])
+        return {"temperature": self.temperature}, {"target": table}
+
+    @classmethod
+    def unpack(cls, meta: Mapping[str, Any], parts: Any) -> Self | None:
+        if "temperature" not in meta:
+            return None
+        table = parts["target"]
+        return cls(table[:, 2:], table[:, 1], table[:, 0], meta["temperature"])
+
+
+def _cuts(values: Floats, weights: Floats, n_bins: int) -> NDArray[np.intp]:
+    """Where each bin but the first begins among the sorted `values`.
+
+    Half of the bins go by weight. The others go by the root of weight times width, which keeps
+    those of a long tail narrow, and lets no outlier take more than those.
+    """
+    spread = np.sqrt(np.gradient(values) / np.ptp(values) * weights)
+    claims = (weights + spread / spread.sum()) * n_bins / 2
+    starts = np.diff(np.floor(claims.cumsum() - claims / 2)) > 0
+    alone = claims >= 1
+    return 1 + np.flatnonzero(starts | alone[1:] | alone[:-1])

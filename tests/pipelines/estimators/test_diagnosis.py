@@ -1,0 +1,81 @@
+"""Models that must not pass in silence, and ones that must."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from faults import blobs
+
+from dask_strata import ShardedClassifier, ShardedRegressor, StrataError
+from dask_strata.learning.train.budget import Budget
+
+NOISE = np.random.default_rng(0).normal(size=(1000, 3))
+
+
+def warned(data, y, estimator=ShardedClassifier, **settings):
+    """The warnings of a fit, which its history must have too."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fitted = estimator(**{"time_limit": None, "max_epochs": 2, **settings}).fit(data, y)
+    texts = [str(each.message) for each in caught if each.filename == __file__]
+    assert texts == fitted.history_["warnings"]
+    return texts
+
+
+@pytest.mark.parametrize("estimator", [ShardedClassifier, ShardedRegressor])
+def test_labels_that_the_features_say_nothing_about(estimator):
+    (text,) = warned(NOISE, np.arange(1000) % 4, estimator, max_epochs=3)
+    assert "no better than guessing" in text
+    assert "not in the rows' order" in text
+
+
+def test_a_single_class():
+    (text,) = warned(NOISE[:50], ["a"] * 50)
+    assert "every row has the label 'a'" in text
+
+
+def test_a_rare_class_that_is_ranked_but_never_predicted_is_no_guess():
+    rng = np.random.default_rng(1)
+    x = rng.integers(2, size=(6000, 1))
+    assert warned(x, rng.random(6000) < 0.3 * x[:, 0], max_epochs=1) == []
+
+
+def test_a_label_of_nearly_distinct_floats():
+    first, *_ = warned(NOISE[:300], NOISE[:300, 0], max_epochs=1)
+    assert "300 distinct numbers in 300 rows" in first
+    assert "ShardedRegressor" in first
+
+
+def test_class_numbers_that_are_floats_are_no_amounts():
+    frame = blobs(800, 40)
+    assert warned(frame[["x", "y"]], frame.index.to_numpy() // 20 * 1.0) == []
+
+
+def test_a_time_limit_that_leaves_a_handful_of_steps(monkeypatch):
+    monkeypatch.setattr(Budget, "window", lambda self, _: int(self._steps < 3))
+    first, *_ = warned(blobs(700, 7), "label", time_limit=200)
+    assert "barely trained: the time limit left room for 3 step" in first
+
+
+def test_genes_that_mostly_fail_to_match(tmp_path):
+    anndata = pytest.importorskip("anndata")
+
+    def cells(name, genes):
+        matrix = scipy.sparse.csr_matrix(np.tile(np.eye(20)[:2, : len(genes)], (30, 1)))
+        obs = pd.DataFrame({"type": ["b", "t"] * 30}, map(str, range(60)))
+        anndata.AnnData(matrix, obs, pd.DataFrame(index=genes)).write_h5ad(tmp_path / name)
+        return tmp_path / name
+
+    genes = [f"CD{i}" for i in range(20)]
+    fitted = ShardedClassifier(max_epochs=1).fit(cells("a.h5ad", genes), "type")
+    with pytest.warns(UserWarning, match="Only 2 of the model's 20 .* 18 .* letter case.*'Cd2'"):
+        fitted.predict(cells("b.h5ad", [*genes[:2], *map(str.title, genes[2:])]))
+    with pytest.warns(UserWarning, match="Only 3 of the model's 20 .* lacks 'CD3'"):
+        fitted.predict(cells("c.h5ad", genes[:3]))
+    with pytest.raises(StrataError, match=r"20 name\(s\) differ only in letter case"):
+        fitted.predict(cells("d.h5ad", [*map(str.lower, genes)]))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        fitted.predict(cells("e.h5ad", genes[:15]))
