@@ -12,6 +12,6 @@ stages:
   sketch:
     eps: 0.001
   drift:
-    max_distance: 0.2
+    limits: auto
   bin:
     n_bins: 64

@@ -1,22 +1,127 @@
-"""Drift between the earlier files and the new ones, from their sketches and indexes alone."""
+"""A job's drift stage: its rules, the judging of new files, and what the record says of them."""
 
+import warnings
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from dask_strata.pipelines.jobs.reading import Counts
+import numpy as np
+import pandas as pd
+
+from dask_strata.columns.ragged import Floats
+from dask_strata.drift.gate import Finding, Gate, Judgement, Rules
+from dask_strata.drift.measures import Measures, category_distance, shared_common
+from dask_strata.drift.profile import Inventory
+from dask_strata.errors import listing
+from dask_strata.pipelines.jobs.counts import Counts
+from dask_strata.pipelines.jobs.spec import DriftStage, JobSpec
 from dask_strata.pipelines.sketching import distances
 
 
-def measure_drift(earlier: Counts, new: Counts, limit: float | None) -> dict[str, Any]:
-    """Each shared column's Kolmogorov-Smirnov distance and its error bound, the largest first."""
-    found = distances(earlier.sketch, new.sketch)
-    found = found.dropna().sort_values("distance", ascending=False, kind="stable")
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """New files beside the earlier ones."""
+
+    earlier: Counts
+    new: Counts
+    gate: Gate
+    judgement: Judgement
+
+
+def gate_for(stage: DriftStage, earlier: Counts, history: Measures) -> Gate:
+    inventory = earlier.inventory
+    names, is_text = inventory.names, inventory.names.isin(list(inventory.common))
+
+    def written(key: str) -> Floats:
+        limits = np.full(len(names), getattr(stage, key), float)
+        for name, own in stage.columns.items():
+            if name in names and getattr(own, key) is not None:
+                limits[names.get_loc(name)] = getattr(own, key)
+        return limits
+
+    rules = Rules(
+        distance=np.where(is_text, written("max_category_distance"), written("max_distance")),
+        missing=written("max_missing_change"),
+        ignored=names.isin(stage.ignored),
+        auto=stage.limits == "auto",
+        by_file=stage.by_file,
+        require_columns=stage.require_columns,
+    )
+    return Gate(earlier.profile, history, rules)
+
+
+def check_names(stage: DriftStage, watched: Inventory) -> None:
+    """Warn of limits that can have no effect. It is no error, as columns come and go."""
+    if unknown := [name for name in stage.columns if name not in watched.names]:
+        message = f"The drift stage names {listing(unknown)}, but watches no such column."
+        warnings.warn(message, stacklevel=1)
+    for name, own in stage.columns.items():
+        given, needed = "max_category_distance", "max_distance"
+        if name in watched.common:
+            given, needed = needed, given
+        if name not in unknown and getattr(own, given) is not None and getattr(own, needed) is None:
+            message = f"{given} does not apply to column {name!r}. Its limit is {needed}."
+            warnings.warn(message, stacklevel=1)
+
+
+def drift_record(job: JobSpec, found: Comparison) -> dict[str, Any]:
+    stage, judgement, earlier, new = job.stages.drift, found.judgement, found.earlier, found.new
+    ordered = distances(earlier.sketch, new.sketch)
+    ordered = ordered.dropna().sort_values("distance", ascending=False, kind="stable")
+    together = []
+    if (limit := stage.max_distance) is not None and not stage.by_file:
+        over = ordered["distance"][ordered["distance"] > limit].items()
+        together = [Finding(None, name, "distance", d, limit, False, True) for name, d in over]
+    findings = [*together, *judgement.findings]
+    pairs = shared_common(new.profile, earlier.profile).items()
+    categories = sorted(
+        ((n, category_distance(*pair)) for n, pair in pairs), key=lambda c: -c[1][0]
+    )
     before, now = earlier.index.features, new.index.features
     blank = earlier.filled.intersection(new.sketch.columns).difference(new.filled)
     vanished = before[~before.isin(now) | before.isin(blank)] if new.index.n_rows else []
     return {
         "max_distance": limit,
-        "exceeded": [] if limit is None else list(found.index[found["distance"] > limit]),
-        "columns": found.to_dict("index"),
+        "exceeded": [*(each.column for each in together), *judgement.breached],
+        "breaches": [_plain(each) for each in findings if each.enforced],
+        "n_breaches": len(together) + judgement.n_breaches,
+        "notices": [_plain(each) for each in findings if not each.enforced],
+        "n_notices": judgement.n_findings - judgement.n_breaches,
+        "columns": ordered.to_dict("index"),
+        "categories": {name: {"distance": d, "error": error} for name, (d, error, _) in categories},
+        "missing": _missing(earlier.inventory, new.inventory, new.index.n_rows),
         "new_columns": list(now[~now.isin(before)]),
         "vanished_columns": list(vanished),
+        "unchecked": dict(_unchecked(job, found)),
     }
+
+
+def _plain(finding: Finding) -> dict[str, Any]:
+    return {key: value for key, value in finding._asdict().items() if key != "enforced"}
+
+
+def _missing(earlier: Inventory, new: Inventory, n_rows: int) -> dict[Hashable, dict[str, float]]:
+    """The shares of the columns that miss any value, the most changed first."""
+    shares = pd.DataFrame({"earlier": earlier.missing_shares(earlier.names)}, earlier.names)
+    filled = pd.Series(new.filled, new.names).reindex(earlier.names, fill_value=0)
+    shares["new"] = 1 - filled / (n_rows or np.nan)
+    shares = shares[(shares > 0).any(axis=1)].dropna()
+    order = np.argsort(-(shares["new"] - shares["earlier"]).abs().to_numpy(), kind="stable")
+    return dict(shares.iloc[order].to_dict("index"))
+
+
+def _unchecked(job: JobSpec, found: Comparison) -> Iterator[tuple[Hashable, str]]:
+    """The columns whose values could not be a breach, each with the reason."""
+    earlier, new = found.earlier.inventory, found.new.inventory
+    yield from ((name, "keep") for name in job.keep if name != job.label)
+    if job.weights:
+        yield job.weights, "weights"
+    ignored = job.stages.drift.ignored
+    known = set(earlier.names[earlier.filled > 0])
+    for name in new.names[new.filled > 0]:
+        if name in ignored:
+            yield name, "ignored"
+        elif name not in known:
+            yield name, "no earlier values"
+        elif name in earlier.common and not earlier.common[name].counts[:1].sum() > 1:
+            yield name, "no common values"

@@ -2,13 +2,16 @@
 
 A version is built in full beside the others, and then the link `current` is replaced. So whatever
 stops a run, `current` is a whole version, whose state describes exactly what it holds.
+
+Batches never change, and only runs read them. They lie beside the versions, so that a run does no
+work for those that stand.
 """
 
 import logging
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -21,6 +24,7 @@ from dask_strata.pipelines.jobs.errors import JobRunningError
 logger = logging.getLogger(__name__)
 
 LOCK = ".lock"
+_BATCH = re.compile(r"\d{6,}")
 _VERSION = re.compile(r"\d{8}T\d{6}\.\d{6}Z")
 
 
@@ -33,6 +37,7 @@ class Output:
         self.run = self.started.strftime("%Y%m%dT%H%M%S.%fZ")
         self.current = folder / "current"
         self._home = folder / "versions"
+        self._batches = folder / "batches"
         self.log = folder / "runs" / self.run
         if self.current.exists() and not self.current.is_symlink():
             raise OccupiedPathError(
@@ -48,12 +53,27 @@ class Output:
                 f"current` in {folder}, or remove that folder to start afresh."
             )
 
+    @property
+    def batches(self) -> Path:
+        """The folder of the published version's batches. Version 1 of the state had them inside."""
+        inside = self.current / "batches"
+        return inside if inside.exists() else self._batches
+
+    def batch_names(self) -> set[str]:
+        return atomic.entries(*atomic.located(self.batches))
+
     @contextmanager
-    def drafting(self) -> Iterator[None]:
-        """Make the draft, and leave nothing of it unless the block publishes it."""
+    def drafting(
+        self, old_batches: Collection[str], new_batches: Collection[str]
+    ) -> Iterator[None]:
+        """Make the draft, and leave nothing of it unless the block publishes it.
+
+        The batches are those of the published version, and those that the draft is to have.
+        """
         last = self.previous.name if self.previous else ""
         # Versions after the published one were left by killed runs, and may be filling the disk.
         self._remove([name for name in self._versions() if name > last])
+        self._keep_batches(old_batches)
         try:
             with ExitStack() as self._building:
                 new = atomic.new_folder(self._home / self.run)
@@ -63,24 +83,38 @@ class Output:
             # An interrupt can fall just after the link has moved, so the link itself decides.
             if self.current.resolve() == (self._home / self.run).resolve():
                 self._remove([name for name in self._versions() if name not in (last, self.run)])
+                self._keep_batches(new_batches)
             else:
                 self._remove([self.run])
+                self._keep_batches(old_batches)
                 _remove_if_empty(self._home)
 
-    def carry(self, path: str | Path) -> None:
-        """Put a file or folder of the published version in the draft, without copying its bytes."""
-        assert self.previous is not None
-        source, target = self.previous / path, self.draft / path
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if source.is_dir():
-            for child in source.iterdir():
-                self.carry(Path(path, child.name))
-        else:
-            _link(source, target)
+    def carry(self, folder: str, wanted: Callable[[str], bool] = bool) -> None:
+        """Put a folder of the published version in the draft, without copying its bytes."""
+        source, target = f"{self.previous}/{folder}", f"{self.draft}/{folder}"
+        os.makedirs(target, exist_ok=True)
+        for entry in [entry for entry in os.scandir(source) if wanted(entry.name)]:
+            if entry.is_dir():
+                self.carry(f"{folder}/{entry.name}")
+            else:
+                _link(entry.path, f"{target}/{entry.name}")
+
+    def carry_batches(self, names: Collection[str]) -> None:
+        if self.batches != self._batches:
+            self._keep_batches(())
+            self.carry("batches", names.__contains__)
 
     def publish(self) -> None:
         for folder, _, _ in os.walk(self.draft):
             _flush(folder)
+        if (added := self.draft / "batches").exists():
+            with atomic.writing(self._batches):
+                self._batches.mkdir(exist_ok=True)
+                for batch in added.iterdir():
+                    batch.rename(self._batches / batch.name)
+            added.rmdir()
+            for changed in (self._batches, self.draft, self.folder):
+                _flush(changed)
         self._building.close()
         _flush(self._home)
         link = self._home / self.run / ".link"
@@ -93,9 +127,18 @@ class Output:
         found = (path for path in self._home.glob("*") if _VERSION.fullmatch(path.name))
         return [path.name for path in found if storage.holds(path / "state", state.KIND)]
 
-    def _remove(self, names: Collection[str]) -> None:
-        """Remove these versions, and the drafts of killed runs."""
-        fs, home = atomic.located(self._home)
+    def _keep_batches(self, names: Collection[str]) -> None:
+        """Remove every other batch, which its sketch shows to be ours."""
+        others = atomic.entries(*atomic.located(self._batches)).difference(names)
+        found = (self._batches / name for name in filter(_BATCH.fullmatch, others))
+        ours = [path.name for path in found if storage.holds(path / "sketch", "sketch")]
+        if others:
+            self._remove(ours, self._batches)
+            _remove_if_empty(self._batches)
+
+    def _remove(self, names: Collection[str], folder: Path | None = None) -> None:
+        """Remove these versions, or these entries of `folder`, and what killed runs left there."""
+        fs, home = atomic.located(folder or self._home)
         for name in atomic.entries(fs, home).intersection(names):
             try:
                 # Half of a version may lack its state, but a draft is known by its name.
@@ -125,9 +168,9 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def _link(source: Path, target: Path) -> None:
+def _link(source: str, target: str) -> None:
     try:
-        target.hardlink_to(source)
+        os.link(source, target)
     except OSError as error:  # Some mounted file systems have no hard links.
         logger.debug("Copying %s, which cannot be linked: %s", source, error)
         shutil.copyfile(source, target)

@@ -1,58 +1,26 @@
-"""A job's files as datasets, and the counts that a run keeps of them."""
+"""A job's files as datasets, and the checks that they fit the earlier ones."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import reduce
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Self
 
 import pandas as pd
 
+from dask_strata import atomic
+from dask_strata.columns import widening
+from dask_strata.drift.profile import Profile
 from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
-from dask_strata.index.row_features import RowFeatureIndex
+from dask_strata.graphs.drift import Watched
 from dask_strata.pipelines.dataset import Dataset, feed_for, open_dataset
+from dask_strata.pipelines.jobs.counts import Counts
 from dask_strata.pipelines.jobs.groups import key_names, sketch_by_group
 from dask_strata.pipelines.jobs.spec import JobSpec
-from dask_strata.pipelines.sketching import Sketch, narrowed, sketch
+from dask_strata.pipelines.ordered import keep_ordered
+from dask_strata.pipelines.sketching import Sketch
 from dask_strata.sources.files import File, any_within, list_files
 from dask_strata.sources.filters.conditions import Filter
-
-
-@dataclass(frozen=True, eq=False)
-class Counts:
-    """The sketch and the index of some files, and their sketch by group if the job has `by`."""
-
-    sketch: Sketch
-    index: RowFeatureIndex
-    groups: Sketch | None
-
-    @property
-    def filled(self) -> pd.Index:
-        """The sketched columns that hold any value. An empty one may yet turn out to be text."""
-        return self.sketch.columns[self.sketch.missing.to_numpy() < self.index.n_rows]
-
-    @property
-    def unordered(self) -> pd.Index:
-        return self.index.features.difference(self.sketch.columns, sort=False)
-
-    def merge(self, other: "Counts") -> "Counts":
-        index = RowFeatureIndex().concat(self.index).concat(other.index)
-        both = self.sketch.merge(other.sketch)
-        text = self.unordered.append(other.unordered).difference(self.filled.append(other.filled))
-        if (blank := both.columns.isin(text)).any():
-            both = narrowed(both, both.columns[~blank])
-        return Counts(both, index, self.groups and other.groups and self.groups.merge(other.groups))
-
-    def save(self, folder: Path) -> None:
-        self.sketch.save(folder / "sketch")
-        self.index.save(folder / "index")
-        if self.groups:
-            self.groups.save(folder / "groups")
-
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        groups = Sketch.load(folder / "groups") if (folder / "groups").exists() else None
-        return cls(Sketch.load(folder / "sketch"), RowFeatureIndex.load(folder / "index"), groups)
+from dask_strata.sources.formats import Reader
+from dask_strata.sources.runs import PARTITION_SIZE
 
 
 def job_files(job: JobSpec) -> list[File]:
@@ -61,7 +29,7 @@ def job_files(job: JobSpec) -> list[File]:
     local, results = [file for file in files if file.is_local], f"{job.output}/versions"
     linked = any_within(local, results)
     for file in local:
-        if Path(file.path).is_relative_to(job.output) or (linked and any_within([file], results)):
+        if atomic.is_within(file.path, job.output) or (linked and any_within([file], results)):
             raise InvalidValueError(
                 f"The source {file.name} lies in the job's output folder. Choose another output."
             )
@@ -89,17 +57,18 @@ def with_roles(job: JobSpec, data: Dataset, *roles: str | None) -> Dataset:
     return open_dataset(data, columns=[*features, *filter(None, roles)])
 
 
-def count(job: JobSpec, data: Dataset) -> Counts:
-    settings = job.stages.sketch.model_dump(exclude={"by"})
-    found = sketch(with_roles(job, data, job.weights), weights=job.weights, **settings).compute()
-    return Counts(found, data.index, sketch_by_group(job, data))
+def watched_in(job: JobSpec, data: Dataset) -> Watched:
+    """The features and the label."""
+    feed, stage = feed_for(data), job.stages.sketch
+    names = feed.schema.names
+    chosen = (feed.schema.is_feature & ~names.isin(job.carried)) | (names == job.label)
+    settings = {"eps": stage.eps, "nonzero": stage.nonzero}
+    return Watched.of(feed, names[chosen], job.label, job.weights, **settings)
 
 
-def merged(counts: Iterable[Counts]) -> Counts | None:
-    """All as one, holding two at a time."""
-    items = iter(counts)
-    first = next(items, None)
-    return first and reduce(Counts.merge, items, first)
+def counts_of(job: JobSpec, data: Dataset, profile: Profile) -> Counts:
+    found = Sketch._of(keep_ordered(profile.summary, named=False))
+    return Counts(found, data.index, profile.inventory, sketch_by_group(job, data))
 
 
 def check_types(job: JobSpec, files: Sequence[File], earlier: Counts, new: Counts) -> None:
@@ -116,14 +85,22 @@ def check_types(job: JobSpec, files: Sequence[File], earlier: Counts, new: Count
             )
 
 
-def check_codes(folder: Path) -> None:
-    """Refuse batches of codes that cannot be read as one table, as when a key has become text."""
-    firsts = sorted(folder.glob("*-000000.parquet"))
-    if len(firsts) > 1:
-        try:
-            feed_for(firsts).schema  # noqa: B018
-        except InvalidTypeError as error:
-            raise InvalidTypeError(
-                "A column that passes through has changed its type. Mend the new files, or give "
-                f"a CSV column's dtype under reader. {error}"
-            ) from None
+def checked_codes(folder: Path, names: Collection[str]) -> list[str]:
+    """Refuse codes that cannot be read as one table, as when a key has become text.
+
+    The result is a few of the `names`, which can stand for them all in the next check.
+    """
+    files = [folder / name for name in sorted(names) if name.endswith("-000000.parquet")]
+    if not files:
+        return []
+    listed = list_files(files)
+    seen = Reader.of(listed, PARTITION_SIZE, {}).catalog(listed).types
+    try:
+        for name, own in seen.items():
+            widening.unite(name, own)
+    except InvalidTypeError as error:
+        raise InvalidTypeError(
+            "A column that passes through has changed its type. Mend the new files, or give "
+            f"a CSV column's dtype under reader. {error}"
+        ) from None
+    return sorted({Path(file).name for own in seen.values() for file in own.values()})

@@ -13,7 +13,7 @@ from dask_strata.pipelines.jobs.state import Plan
 from dask_strata.sources.files import File
 
 Record = dict[str, Any]
-VERSION = 1
+VERSION = 2
 PACKAGES = ("dask-strata", "dask", "distributed", "numpy", "pandas", "pyarrow", "numba", "torch")
 
 
@@ -41,7 +41,7 @@ def new_record(
         "versions": _versions(),
         "seconds": {},
         **dict.fromkeys(["workers", "rows", "new_rows", "feature_sets"]),
-        **dict.fromkeys(["drift", "bins", "training"]),
+        **dict.fromkeys(["drift", "learning", "bins", "training"]),
     }
 
 

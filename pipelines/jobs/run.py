@@ -1,6 +1,7 @@
 """One run of a job, stage by stage. Nothing but `Output.publish` changes what readers see."""
 
 import logging
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,20 +9,23 @@ from pathlib import Path
 from time import monotonic
 
 from dask_strata import storage
+from dask_strata.drift.limits import FEWEST_FILES
+from dask_strata.drift.measures import Measures
 from dask_strata.errors import InvalidValueError, listing
+from dask_strata.graphs.drift import judged, learnt, profile_of
 from dask_strata.graphs.io.writing import write_parts
 from dask_strata.pipelines.clusters.session import Session
 from dask_strata.pipelines.dataset import Dataset, feed_for
 from dask_strata.pipelines.estimators.binner import QuantileBinner
 from dask_strata.pipelines.jobs import reading
-from dask_strata.pipelines.jobs.drift import measure_drift
+from dask_strata.pipelines.jobs.counts import Counts, merged
+from dask_strata.pipelines.jobs.drift import Comparison, check_names, drift_record, gate_for
 from dask_strata.pipelines.jobs.output import Output, locked
-from dask_strata.pipelines.jobs.reading import Counts
 from dask_strata.pipelines.jobs.record import Record, new_record
 from dask_strata.pipelines.jobs.spec import JobSpec, read_job
 from dask_strata.pipelines.jobs.state import FileBatch, JobState, make_plan, stamp
 from dask_strata.pipelines.plain import to_json
-from dask_strata.pipelines.sketching import Sketch, narrowed
+from dask_strata.pipelines.sketching import narrowed
 from dask_strata.pipelines.summaries import model_summary
 from dask_strata.pipelines.views.report import report_page
 from dask_strata.sources import own_output
@@ -45,7 +49,8 @@ def run_job(path: Path, session: Session, *, refit: bool, accept_drift: bool) ->
         try:
             session.join()
             run.open()
-            with output.drafting(), session.working() as client:
+            names = ([batch.name for batch in own] for own in (run.state.batches, run.batches))
+            with output.drafting(*names), session.working() as client:
                 run.record["workers"] = len(client.nthreads()) if client else 0
                 run.perform(accept_drift)
         except Exception as error:
@@ -70,19 +75,27 @@ class Run:
         self.started = monotonic()
         self.state = JobState.load(output.previous / "state") if output.previous else JobState()
         self.files = reading.job_files(job)
-        self.plan = make_plan(self.state, self.files, job.reading_digest)
+        self.same_reading = self.state.reading_digest == job.reading_digest
+        self.plan = make_plan(self.state, self.files, self._usable_batches())
         self.record = new_record(path, job, output, self.files, self.plan)
         self.record["seconds"]["list"] = monotonic() - self.started
         #: The batches that this run reads, with their data.
         self.unread: list[tuple[FileBatch, Dataset]] = []
+        #: How the recent files differed from those before them.
+        self.history = Measures.empty()
         #: What the report draws.
-        self.sketches: dict[str, Sketch] = {}
+        self.shown: Comparison | Counts | None = None
+        self._written = "", ""
         self.frozen: QuantileBinner | None = None
 
     @property
     def idle(self) -> bool:
         same_files = self.plan.kept == self.state.batches and not self.plan.fresh
         return same_files and self.state.stages_digest == self.job.stages_digest and not self.refit
+
+    @property
+    def batches(self) -> list[FileBatch]:
+        return [*self.plan.kept, *(batch for batch, _ in self.unread)]
 
     def open(self) -> None:
         """Find the mistakes that footers and stored settings can show."""
@@ -93,42 +106,51 @@ class Run:
                 number += 1
                 batch = FileBatch(number, {file.name: stamp(file) for file in files})
                 self.unread.append((batch, self._open(files)))
-            same = self.state.reading_digest == self.job.reading_digest
-            if self.job.stages.train or not same:
+            if self.job.stages.train or not self.same_reading:
                 known = len(self.unread) == 1 and not self.plan.kept
                 self.everything = self.unread[0][1] if known else self._open(self.files)
 
     def perform(self, accept_drift: bool) -> None:
+        stage, draft = self.job.stages.drift, self.output.draft
         with self._stage("sketch"):
-            earlier, new, total = self._count()
-        if earlier and new:
+            total, comparison = self._count()
+        check_names(stage, total.inventory)
+        history = comparison.gate.history if comparison else self.history
+        self.record["learning"] = {"files": len(history.rows), "needed": FEWEST_FILES}
+        self.shown = comparison or total
+        if comparison:
             with self._stage("drift"):
-                limit = self.job.stages.drift.max_distance
-                self.record["drift"] = drift = measure_drift(earlier, new, limit)
-            self.sketches = {"earlier files": earlier.sketch, "new files": new.sketch}
-            if drift["exceeded"] and not accept_drift:
+                self.record["drift"] = drift = drift_record(self.job, comparison)
+            if drift["breaches"] and stage.action == "refuse" and not accept_drift:
                 self.record["status"] = "drifted"
                 return
+        total.save(draft)
+        self.history.save(draft / "history")
+        typical_codes = []
         if self.job.stages.bin:
             with self._stage("bin"):
-                self._bin(total, self.job.stages.bin.n_bins)
+                typical_codes = self._bin(total, self.job.stages.bin.n_bins)
         elif self.frozen:
             self.output.carry("binner")
         self._learn()
-        batches = [*self.plan.kept, *(batch for batch, _ in self.unread)]
-        state = JobState(batches, self.job.reading_digest, self.job.stages_digest)
-        state.save(self.output.draft / "state")
+        old = (
+            batch.number for batch in self.plan.kept if batch.number <= self.state.last_old_batch
+        )
+        digests = self.job.reading_digest, self.job.stages_digest
+        JobState(self.batches, *digests, max(old, default=0), typical_codes).save(draft / "state")
         for results in ("codes", "predictions"):
-            if (folder := self.output.draft / results).exists():
+            if (folder := draft / results).exists():
                 own_output.mark(str(folder), folder, listed_folders(self.files))
         self.record["status"] = "published"
-        self.write_record(self.output.draft)
+        self.write_record(draft)
         self.output.publish()
 
     def write_record(self, folder: Path) -> None:
         self.record["seconds"].setdefault("total", monotonic() - self.started)
-        storage.write_file(folder / "record.json", to_json(self.record).encode())
-        storage.write_file(folder / "report.html", report_page(self.record, self.sketches).encode())
+        if (text := to_json(self.record)) != self._written[0]:
+            self._written = text, report_page(self.record, self.shown)
+        for name, content in zip(("record.json", "report.html"), self._written, strict=True):
+            storage.write_file(folder / name, content.encode())
 
     def _open(self, files: Sequence[File]) -> Dataset:
         return reading.open_files(self.job, files, whole=len(files) == len(self.files))
@@ -148,57 +170,82 @@ class Run:
                     "as a feature. Set it back, or run once with --refit."
                 )
 
-    def _count(self) -> tuple[Counts | None, Counts | None, Counts]:
-        """The counts of the earlier files, of the new ones, and of all that there now are."""
-        parts, new = self._kept_counts(), None
+    def _usable_batches(self) -> set[str]:
+        """Checks of each file need common values and a history, which old batches lack."""
+        is_old = any(batch.number <= self.state.last_old_batch for batch in self.state.batches)
+        if not self.same_reading or (is_old and self.job.stages.drift.by_file):
+            return set()
+        return self.output.batch_names()
+
+    def _count(self) -> tuple[Counts, Comparison | None]:
+        """The counts of all the files that there now are, and how the new ones compare."""
+        if self.same_reading and (stored := self.output.current / "history").exists():
+            self.history = Measures.load(stored)
+        total, comparison = self._kept_counts(), None
         for batch, data in self.unread:
-            parts.append(reading.count(self.job, data))
-            parts[-1].save(self.output.draft / "batches" / batch.name)
-        if self.plan.fresh:
-            new = parts.pop()
-        earlier = reading.merged(parts)
-        if earlier and new:
-            reading.check_types(self.job, self.files, earlier, new)
-        total = reading.merged([counts for counts in (earlier, new) if counts])
+            earlier = total
+            if not earlier and self.same_reading and not self.plan.again:
+                # Every file was replaced, so drift is measured against what they replaced.
+                earlier = Counts.load(self.output.current)
+            if earlier and self.plan.fresh and batch is self.unread[-1][0]:
+                comparison = self._compare(data, earlier)
+                found = comparison.new
+                if total:
+                    reading.check_types(self.job, self.files, total, found)
+            else:
+                found = self._read(data)
+            found.save(self.output.draft / "batches" / batch.name)
+            total = total.merge(found) if total else found
         assert total is not None
-        total.save(self.output.draft)
-        self.sketches = {"all files": total.sketch}
-        self.record |= {"rows": total.index.n_rows, "new_rows": new.index.n_rows if new else 0}
+        new_rows = found.index.n_rows if self.plan.fresh else 0
+        self.record |= {"rows": total.index.n_rows, "new_rows": new_rows}
         self.record |= {"feature_sets": total.index.n_feature_sets}
-        if not earlier and self.state.reading_digest == self.job.reading_digest:
-            # Every file was replaced, so drift is measured against what they replaced.
-            earlier = Counts.load(self.output.current)
-        return earlier, new, total
+        return total, comparison
 
-    def _kept_counts(self) -> list[Counts]:
-        folders = [Path("batches", batch.name) for batch in self.plan.kept]
-        for folder in folders:
-            self.output.carry(folder)
-        if folders and self.plan.kept == self.state.batches:
-            return [Counts.load(self.output.current)]
-        total = reading.merged(Counts.load(self.output.current / folder) for folder in folders)
-        return [total] if total else []
+    def _read(self, data: Dataset) -> Counts:
+        """Files that are not judged. They become the history if that makes it longer."""
+        feed, watched = feed_for(data), reading.watched_in(self.job, data)
+        if self.plan.kept or len(self.history.rows) >= len(feed.files):
+            return reading.counts_of(self.job, data, profile_of(feed, watched))
+        profile, self.history = learnt(feed, watched)
+        return reading.counts_of(self.job, data, profile)
 
-    def _bin(self, total: Counts, n_bins: int) -> None:
+    def _compare(self, data: Dataset, earlier: Counts) -> Comparison:
+        gate = gate_for(self.job.stages.drift, earlier, self.history)
+        profile, judgement = judged(feed_for(data), reading.watched_in(self.job, data), gate)
+        self.history = Measures.joined([self.history, judgement.measures])
+        return Comparison(earlier, reading.counts_of(self.job, data, profile), gate, judgement)
+
+    def _kept_counts(self) -> Counts | None:
+        names = [batch.name for batch in self.plan.kept]
+        self.output.carry_batches(set(names))
+        if names and self.plan.kept == self.state.batches:
+            return Counts.load(self.output.current)
+        return merged(Counts.load(self.output.batches / name) for name in names)
+
+    def _bin(self, total: Counts, n_bins: int) -> list[str]:
+        """Write the codes, and name the files of them that have every type."""
         sketch = total.sketch
         # Bins for a column without values would turn all of its later values into missing ones.
         filled = narrowed(sketch, total.filled) if total.index.n_rows else sketch
         binner = self.frozen or QuantileBinner.from_sketch(filled, n_bins=n_bins)
         binner.save(self.output.draft / "binner")
-        pending, codes = list(self.unread), self.output.draft / "codes"
+        pending, codes, typical = list(self.unread), self.output.draft / "codes", []
         if self.frozen and (self.output.current / "codes").exists():
             kept = {batch.name for batch in self.plan.kept}
-            for part in (self.output.current / "codes").iterdir():
-                if part.name.partition("-")[0] in kept:
-                    self.output.carry(Path("codes", part.name))
+            self.output.carry("codes", lambda name: name.partition("-")[0] in kept)
+            if all(name.partition("-")[0] in kept for name in self.state.typical_codes):
+                typical = self.state.typical_codes
         else:
             listed = {file.name: file for file in self.files}
             pending += [(b, self._open([listed[name] for name in b.files])) for b in self.plan.kept]
         for batch, data in pending:
             write_parts(feed_for(binner.transform(data)), str(codes), batch.name)
-        reading.check_codes(codes)
+        added = [f"{batch.name}-000000.parquet" for batch, _ in pending]
+        typical = reading.checked_codes(codes, [*typical, *added] if typical else os.listdir(codes))
         unbinned = list(sketch.columns[~sketch.columns.isin(binner.n_bins_.index)])
         self.record["bins"] = {"fitted": not self.frozen, "n_bins": n_bins, "unbinned": unbinned}
+        return typical
 
     def _learn(self) -> None:
         job, draft = self.job, self.output.draft

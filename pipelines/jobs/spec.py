@@ -5,9 +5,9 @@ import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from dask_strata.errors import InvalidValueError, listing
 from dask_strata.pipelines.plain import typed
@@ -26,8 +26,40 @@ class SketchStage(Section):
     by: Texts | None = Field(default=None, min_length=1)
 
 
-class DriftStage(Section):
+class WrittenLimits(Section):
     max_distance: float | None = Field(default=None, ge=0, le=1)
+    max_category_distance: float | None = Field(default=None, ge=0, le=1)
+    max_missing_change: float | None = Field(default=None, ge=0, le=1)
+
+
+class ColumnLimits(WrittenLimits):
+    ignore: bool = False
+
+
+def _column_limits(given: Any) -> Any:
+    if isinstance(given, str) and given != "ignore":
+        raise ValueError(
+            f"Write ignore, or limits such as {{max_distance: 0.5}}, not {given!r:.80}."
+        )
+    return {"ignore": True} if given == "ignore" else given
+
+
+class DriftStage(WrittenLimits):
+    limits: Literal["auto"] | None = None
+    require_columns: bool | None = None
+    columns: dict[str, Annotated[ColumnLimits, BeforeValidator(_column_limits)]] = Field(
+        default_factory=dict
+    )
+    action: Literal["refuse", "warn"] = "refuse"
+
+    @property
+    def by_file(self) -> bool:
+        """Whether each new file can stop a run. `max_distance` alone is for them together."""
+        return bool(self.model_fields_set - {"max_distance"})
+
+    @property
+    def ignored(self) -> list[str]:
+        return [name for name, own in self.columns.items() if own.ignore]
 
 
 class BinStage(Section):

@@ -5,17 +5,22 @@ cannot forget rows, so a batch that loses or changes a file is dropped, and its 
 again. Every listed file is thus counted in exactly one batch.
 """
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
+
+import pyarrow as pa
 
 from dask_strata import storage
 from dask_strata.sources.files import File
 
-KIND, VERSION = "job state", 1
+KIND, VERSION = "job state", 2
 #: A file's size, its modification time, and the columns that its folders give it.
 Stamp = list[int | str]
+_FILE_COLUMNS = pa.schema(
+    {"batch": "int64", "name": "binary", "size": "int64", "modified": "string", "hive": "binary"}
+)
 
 
 def stamp(file: File) -> Stamp:
@@ -23,8 +28,7 @@ def stamp(file: File) -> Stamp:
     return [file.size, file.modified, hive]
 
 
-@dataclass(frozen=True)
-class FileBatch:
+class FileBatch(NamedTuple):
     number: int
     files: dict[str, Stamp]
 
@@ -38,14 +42,42 @@ class JobState:
     batches: list[FileBatch] = field(default_factory=list)
     reading_digest: str = ""
     stages_digest: str = ""
+    #: Batches up to this number were read before jobs kept common values.
+    last_old_batch: int = 0
+    #: Files of `codes/` that between them have every type of every column.
+    typical_codes: list[str] = field(default_factory=list)
 
     def save(self, path: Path) -> None:
-        storage.save(path, KIND, VERSION, asdict(self), {})
+        rows = [
+            (batch.number, _raw(name), size, modified, _raw(str(hive)))
+            for batch in self.batches
+            for name, (size, modified, hive) in batch.files.items()
+        ]
+        files = pa.table(list(zip(*rows, strict=True)), _FILE_COLUMNS.names).cast(_FILE_COLUMNS)
+        meta = {key: value for key, value in vars(self).items() if key != "batches"}
+        storage.save(path, KIND, VERSION, meta, {"files": files})
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        meta = storage.load(path, KIND, VERSION).meta
-        return cls(**{**meta, "batches": [FileBatch(**batch) for batch in meta["batches"]]})
+        stored = storage.load(path, KIND, VERSION)
+        if stored.version == 1:
+            batches = [FileBatch(**batch) for batch in stored.meta["batches"]]
+            last = max(batch.number for batch in batches)
+            return cls(**{**stored.meta, "batches": batches}, last_old_batch=last)
+        files: dict[int, dict[str, Stamp]] = {}
+        columns = stored["files"].to_pydict().values()
+        for number, name, size, modified, hive in zip(*columns, strict=True):
+            files.setdefault(number, {})[_text(name)] = [size, modified, _text(hive)]
+        return cls([FileBatch(*batch) for batch in files.items()], **stored.meta)
+
+
+def _raw(text: str) -> bytes:
+    """A path need not be valid UTF-8."""
+    return text.encode(errors="surrogatepass")
+
+
+def _text(raw: bytes) -> str:
+    return raw.decode(errors="surrogatepass")
 
 
 @dataclass(frozen=True)
@@ -61,17 +93,14 @@ class Plan:
     deleted: list[str]
 
 
-def make_plan(state: JobState, files: Sequence[File], reading_digest: str) -> Plan:
-    now = {file.name: stamp(file) for file in files}
+def make_plan(state: JobState, files: Sequence[File], usable: Container[str]) -> Plan:
+    """Only the batches whose names are `usable` can stand."""
+    listed = {file.name: file for file in files}
+    now = {name: stamp(file) for name, file in listed.items()}
     seen = {name: known for batch in state.batches for name, known in batch.files.items()}
-    kept = [
-        batch
-        for batch in state.batches
-        if state.reading_digest == reading_digest
-        and all(now.get(name) == known for name, known in batch.files.items())
-    ]
+    kept = [b for b in state.batches if b.name in usable and b.files.items() <= now.items()]
     counted = {name for batch in kept for name in batch.files}
-    unread = [file for file in files if file.name not in counted]
+    unread = [file for name, file in listed.items() if name not in counted]
     return Plan(
         kept=kept,
         again=[file for file in unread if seen.get(file.name) == now[file.name]],

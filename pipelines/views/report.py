@@ -1,108 +1,198 @@
-"""A run's report: one HTML file that needs no other, and stays small for any number of columns."""
+"""A run's report: one HTML file that needs no other, and stays small for any number of columns.
 
-from collections.abc import Iterator, Mapping, Sequence
+It answers what broke, where, and against what, in that order.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
+import pandas as pd
 from markupsafe import Markup
 
-from dask_strata.pipelines.sketching import Sketch
-from dask_strata.pipelines.views.distributions import distribution_charts, sketch_table
+from dask_strata.drift.measures import Measures
+from dask_strata.pipelines.jobs.counts import Counts
+from dask_strata.pipelines.jobs.drift import Comparison
+from dask_strata.pipelines.views import findings
+from dask_strata.pipelines.views.charts import gallery
+from dask_strata.pipelines.views.comparisons import bars, recent_charts, value_charts
+from dask_strata.pipelines.views.distributions import sketch_table
+from dask_strata.pipelines.views.findings import Record, some
 from dask_strata.pipelines.views.markup import facts, page, table, tag
-from dask_strata.pipelines.views.text import counted, shortened
+from dask_strata.pipelines.views.text import counted, percent, shortened
 from dask_strata.pipelines.views.training import history_charts, model_facts, model_warnings
 
 MOST_CHARTS = 24
 MOST_ROWS = 50
-Record = Mapping[str, Any]
+_UNCHECKED = {
+    "keep": "Listed under keep",
+    "weights": "The weights",
+    "ignored": "Set to ignore",
+    "no earlier values": "No earlier values to compare with",
+    "no common values": "No value repeats, so only missing values are checked",
+}
 
 
-def report_page(record: Record, sketches: Mapping[str, Sketch]) -> str:
-    """`sketches` are drawn together, by their labels. The table is of the last of them."""
-    inputs = record["inputs"]
+def report_page(record: Record, shown: Comparison | Counts | None) -> str:
+    """`shown` is all the files if none was compared, and None if the run failed before that."""
+    inputs, drift = record["inputs"], record["drift"]
     sizes = {
-        "started": record["started"],
+        "started": record["started"].replace("T", " ").replace("+00:00", " UTC"),
         "files": inputs["files"],
+        "new or changed files": len(inputs["new"]) + len(inputs["changed"]),
         "rows": record["rows"],
         "new rows": record["new_rows"],
-        "feature sets": record["feature_sets"],
-        "workers": record["workers"] or "none",
-        "seconds": round(record["seconds"]["total"], 1),
+        "took": f"{record['seconds']['total']:.1f} s",
     }
-    alarm = "" if record["status"] == "published" else " alarm"
+    is_good = record["status"] == "published" and not (drift and drift["breaches"])
+    if isinstance(shown, Comparison) and drift:
+        compared = list(_compared(record, shown))
+    else:
+        why = tag("p", "Not measured: it takes both earlier files and new ones.")
+        compared = [_section("Drift", why)]
+        if isinstance(shown, Counts):
+            compared.append(_section("Distributions", *_distributions({"all files": shown}, [])))
+    where = f"on {counted(record['workers'], 'worker')}" if record["workers"] else "in one process"
     return page(
         Path(record["job"]).name,
-        tag("p", verdict(record), class_=f"banner{alarm}", id="status"),
+        tag("p", findings.verdict(record), class_="banner" + " alarm" * (not is_good), id="status"),
+        *(tag("p", note, id="learning") for note in filter(None, [findings.learning(record)])),
         facts(sizes),
-        _section("Drift", *_drift(record["drift"])),
-        _section("Distributions", *_distributions(record["drift"], sketches)),
+        *compared,
         _section("Bins", *_bins(record["bins"])),
         _section("Training", *_training(record["training"])),
         _section("Files", *_files(inputs)),
-        _section("Seconds", facts({k: round(v, 2) for k, v in record["seconds"].items()})),
-        _section("Versions", facts(record["versions"])),
+        _section(
+            "This run",
+            tag("p", f"It ran {where}. The seconds of each step, and the versions:"),
+            facts({k: round(v, 2) for k, v in record["seconds"].items()}),
+            facts(record["versions"]),
+        ),
     )
-
-
-def verdict(record: Record) -> str:
-    """What the run came to, in a sentence or two."""
-    status, drift = record["status"], record["drift"]
-    if status == "unchanged":
-        return f"Nothing is new among the {counted(record['inputs']['files'], 'file')}."
-    if status == "failed":
-        return f"The run failed, and published nothing. {record['error']}"
-    over = ""
-    if drift and drift["exceeded"]:
-        over = f" Drift is over the limit of {drift['max_distance']} in {_some(drift['exceeded'])}."
-    if status == "drifted":
-        return f"Nothing was published.{over}"
-    return f"Published {counted(record['rows'], 'row')}, {record['new_rows']:,} of them new.{over}"
 
 
 def _section(title: str, *parts: Markup) -> Markup:
-    return tag("section", tag("h2", title), *parts, id=title.lower()) if parts else Markup()
+    name = title.lower().replace(" ", "-")
+    return tag("section", tag("h2", title), *parts, id=name) if parts else Markup()
 
 
-def _drift(drift: Record | None) -> Iterator[Markup]:
-    if drift is None:
-        yield tag("p", "Not measured: it takes both earlier files and new ones.")
-        return
+def _compared(record: Record, found: Comparison) -> Iterator[Markup]:
+    drift = record["drift"]
+    if drift["breaches"]:
+        listed = _findings(record, drift["breaches"], drift["n_breaches"])
+        yield _section("Breaches", listed, *_examples(record, found, enforced=True))
+    if drift["notices"]:
+        why = tag("p", "These stop no run, since the job file does not ask for their checks.")
+        listed = _findings(record, drift["notices"], drift["n_notices"])
+        yield _section("Also unusual", why, listed, *_examples(record, found, enforced=False))
+    distances = drift["columns"] | drift["categories"]
+    by_drift = sorted(distances, key=lambda name: -distances[name]["distance"])
+    names = list(dict.fromkeys([*(n for n in drift["exceeded"] if n in distances), *by_drift]))
+    yield _section("Drift", *_drift(drift, names))
+    yield _section("Missing values", *_missing(drift["missing"]))
+    both = {"earlier files": found.earlier, "new files": found.new}
+    yield _section("Distributions", *_distributions(both, names))
+    history = Measures.joined([found.gate.history, found.judgement.measures])
+    if len(history.rows) > 1:
+        what = f"The last {len(history.rows)} files, each against the files before it."
+        charts = gallery(recent_charts(found.gate, history, names[:MOST_CHARTS]))
+        yield _section("Recent files", tag("p", what), charts)
+    yield _section("Not checked", *_unchecked(record))
+
+
+def _findings(record: Record, listed: Sequence[Record], count: int) -> Markup:
+    rows = (
+        (
+            tag("span", findings.file_name(record, found)),
+            "" if found["column"] is None else str(found["column"]),
+            findings.what(found),
+            tag("strong", findings.value(found), class_="alarm"),
+            f"{findings.limit(found)} ({findings.limit_kind(found)})",
+        )
+        for found in listed[:MOST_ROWS]
+    )
+    header = ["file", "column", "what", "value", "limit"]
+    return tag("div", table(header, rows, count - MOST_ROWS), class_="findings")
+
+
+def _examples(record: Record, found: Comparison, *, enforced: bool) -> Iterator[Markup]:
+    """Each column in the one file where it is worst, which other new files would dilute."""
+    earlier, charts = found.gate.earlier, []
+    for name, (finding, file) in found.judgement.examples.items():
+        if finding.enforced != enforced:
+            continue
+        label = shortened(findings.file_name(record, finding._asdict()).rpartition("/")[2], 32)
+        if finding.check in ("vanished", "missing"):
+            [before] = earlier.inventory.missing_shares(pd.Index([name]))
+            now = 1 - file.inventory.filled.sum() / file.summary.n_rows
+            series = {"earlier files": [before], label: [now]}
+            charts.append(bars(shortened(name), ["missing"], series))
+        else:
+            charts += value_charts({"earlier files": earlier, label: file}, [name])
+    if charts:
+        yield gallery(charts)
+
+
+def _drift(drift: Record, names: Sequence[Hashable]) -> Iterator[Markup]:
     yield tag(
         "p",
-        "The Kolmogorov-Smirnov distance between the new files and the earlier ones: 0 for equal "
-        "distributions, 1 for ones that do not overlap. The true distance is within the error.",
+        "How far all the new files together lie from the earlier ones: 0 for equal distributions, "
+        "1 for ones that do not overlap. For numbers and times it is the largest gap between the "
+        "two curves below. For text and the label it is the share of rows that would have to "
+        "change their value. The true distance is within the error.",
     )
-    over = set(drift["exceeded"])
+    over, distances = set(drift["exceeded"]), drift["columns"] | drift["categories"]
+    note = "breach in a file" if any(b["file"] for b in drift["breaches"]) else "over the limit"
     rows = (
         (
             str(name),
-            f"{found['distance']:.4f}",
-            f"±{found['error']:.4f}",
-            tag("strong", "over the limit", class_="alarm") if name in over else "",
+            f"{distances[name]['distance']:.4f}",
+            f"±{distances[name]['error']:.4f}",
+            tag("strong", note, class_="alarm") if name in over else "",
         )
-        for name, found in islice(drift["columns"].items(), MOST_ROWS)
+        for name in names[:MOST_ROWS]
     )
-    yield table(["column", "distance", "error", ""], rows, len(drift["columns"]) - MOST_ROWS)
+    yield table(["column", "distance", "error", ""], rows, len(names) - MOST_ROWS)
     for title, key in (("New columns", "new_columns"), ("Vanished columns", "vanished_columns")):
         if drift[key]:
-            yield tag("p", tag("strong", f"{title}: "), _some(drift[key], MOST_ROWS))
+            yield tag("p", tag("strong", f"{title}: "), some(drift[key], MOST_ROWS))
 
 
-def _distributions(drift: Record | None, sketches: Mapping[str, Sketch]) -> Iterator[Markup]:
-    if not sketches:
+def _missing(shares: Record) -> Iterator[Markup]:
+    if not shares:
+        yield tag("p", "No column misses a value, in the earlier files or the new ones.")
         return
-    label, last = list(sketches.items())[-1]
-    names = list(dict.fromkeys([*(drift["columns"] if drift else ()), *last.columns]))
-    which = f" These are the first {MOST_CHARTS} of {len(names):,} columns, by drift."
+    rows = (
+        (str(name), percent(own["earlier"]), percent(own["new"]))
+        for name, own in islice(shares.items(), MOST_ROWS)
+    )
+    yield table(["column", "earlier files", "new files"], rows, len(shares) - MOST_ROWS)
+
+
+def _distributions(counts: dict[str, Counts], first: Sequence[Hashable]) -> Iterator[Markup]:
+    """The labelled `counts` are drawn together. The table is of the last of them."""
+    label, last = list(counts.items())[-1]
+    names = list(dict.fromkeys([*first, *last.sketch.columns, *last.inventory.common]))
+    which = f" These are the first {MOST_CHARTS} of {len(names):,} columns."
     yield tag(
         "p",
-        "The share of each column at or below a value, from 0.5% to 99.5%. The true curve lies in "
-        "the shaded band." + which * (len(names) > MOST_CHARTS),
+        "Curves give the share of a column at or below a value, from 0.5% to 99.5%, and the true "
+        "curve lies in the shaded band. Bars give the shares of the most common values."
+        + which
+        * (len(names) > MOST_CHARTS),
     )
-    yield distribution_charts(sketches, names[:MOST_CHARTS])
-    yield tag("h4", f"Columns of {'the ' * (len(sketches) > 1)}{label}")
-    yield sketch_table(last, MOST_ROWS)
+    yield from value_charts({k: own.profile for k, own in counts.items()}, names[:MOST_CHARTS])
+    if len(last.sketch.columns):
+        yield tag("h4", f"Columns of {'the ' * (len(counts) > 1)}{label}")
+        yield sketch_table(last.sketch, MOST_ROWS)
+
+
+def _unchecked(record: Record) -> Iterator[Markup]:
+    for reason, words in _UNCHECKED.items():
+        if names := [name for name, own in record["drift"]["unchecked"].items() if own == reason]:
+            yield tag("p", tag("strong", f"{words}: "), some(names, MOST_ROWS))
+    if record["settings"]["columns"]:
+        yield tag("p", "Any column that the job file does not name.")
 
 
 def _bins(bins: Record | None) -> Iterator[Markup]:
@@ -110,7 +200,7 @@ def _bins(bins: Record | None) -> Iterator[Markup]:
         age = "fitted in this run" if bins["fitted"] else "frozen from an earlier run"
         yield tag("p", f"At most {bins['n_bins']:,} bins a column, {age}.")
         if bins["unbinned"]:
-            yield tag("p", f"Without bins until a refit: {_some(bins['unbinned'], MOST_ROWS)}")
+            yield tag("p", f"Without bins until a refit: {some(bins['unbinned'], MOST_ROWS)}")
 
 
 def _training(training: Record | None) -> Iterator[Markup]:
@@ -125,8 +215,3 @@ def _files(inputs: Record) -> Iterator[Markup]:
         if names := inputs[kind]:
             rows = ([tag("span", name)] for name in names[:10])
             yield table([f"{kind.replace('_', ' ')}: {len(names):,}"], rows, len(names) - 10)
-
-
-def _some(names: Sequence[object], most: int = 5) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(f"'{shortened(name)}'" for name in names[:most]) + more

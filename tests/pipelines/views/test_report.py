@@ -45,10 +45,11 @@ def test_the_report_in_a_browser(browser, tmp_path, monkeypatch):
     distance = record["drift"]["columns"][HOSTILE]["distance"]
     assert [*cells[:2], cells[3]] == [HOSTILE, f"{distance:.4f}", "over the limit"]
     assert "New columns: 'late'" in found("#drift")[0].text
-    assert [caption.text for caption in found("figcaption")] == [
-        *(HOSTILE, "y", "late"),
-        *("Loss", "Accuracy"),
+    assert found("section")[0].get_attribute("id") == "breaches"
+    captions = [
+        caption.text for caption in found("#distributions figcaption, #training figcaption")
     ]
+    assert captions == [HOSTILE, "y", "late", "kind", "Loss", "Accuracy"]
     earlier, new = found("#distributions figure:first-child polyline")
     assert earlier.rect["height"] > 80
     assert new.rect["x"] > earlier.rect["x"] + 30
@@ -58,3 +59,27 @@ def test_the_report_in_a_browser(browser, tmp_path, monkeypatch):
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
     assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
     assert browser.get_log("browser") == []
+
+
+def test_a_breach_is_shown_from_its_own_file(browser, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for number in range(12):
+        write_day(number)
+    strata_json("run", job := write_job("{drift: {limits: auto}}"))
+    write_day(20), write_day(21, day(21).assign(kind=["<b>x</b>", "<b>x</b>", "ne"] * 100))
+    record = strata_json("run", job, code=3)
+    browser.get(Path("out/runs", record["run"], "report.html").absolute().as_uri())
+
+    def texts(selector):
+        found = browser.find_elements("css selector", selector)
+        return [each.get_attribute("textContent") for each in found]
+
+    file, column, _, value, limit = texts("#breaches tbody tr > *")
+    assert (file, column, value) == ("day-21.parquet", "kind", "66.7% of values")
+    assert float(limit.partition("%")[0]) == pytest.approx(
+        100 * record["drift"]["breaches"][0]["limit"], abs=0.01
+    )
+    assert texts("#breaches svg > text")[0] == "<b>x</b>"
+    assert texts("#breaches .series1 text")[:2] == ["■ day-21.parquet", "66.7%"]
+    assert texts("#recent-files figcaption")[:2] == ["Rows in a file", "kind"]
+    assert texts("#not-checked p") == ["Listed under keep: 'id'"]

@@ -1,0 +1,151 @@
+"""One read of some files gives their profile, and the measures of each file on its own.
+
+A file's profile goes from its tasks to the one that measures it, and never reaches the client.
+"""
+
+import uuid
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from dask.task_spec import List, TaskRef
+from dask.tokenize import tokenize
+
+from dask_strata.columns import types
+from dask_strata.columns.ragged import offsets_of
+from dask_strata.columns.types import Types
+from dask_strata.drift.gate import Gate, Judgement
+from dask_strata.drift.measures import Measures, files_remembered, measure
+from dask_strata.drift.profile import Inventory, Profile
+from dask_strata.graphs import run
+from dask_strata.graphs.io.feeds import Feed, SourceFeed
+from dask_strata.graphs.layers import FAN_IN, Layer, constant, literal, stack, tree
+from dask_strata.partition import Partition
+from dask_strata.sketches.leaf import read_weights, summarise
+from dask_strata.sketches.table import TableSummary
+from dask_strata.sources.base import Piece
+from dask_strata.sources.filters.rows import FilteredPiece
+from dask_strata.sources.pieces import FilePiece
+
+
+@dataclass(frozen=True, eq=False)
+class Watched:
+    """The columns to profile. The first of `names` are sketched, and have the `declared` types."""
+
+    names: pd.Index
+    declared: Types
+    weights: Hashable
+    eps: float
+    nonzero: bool
+
+    @classmethod
+    def of(
+        cls, feed: Feed, names: pd.Index, label: Hashable, weights: Hashable, **settings: Any
+    ) -> "Watched":
+        found = types.of_dtypes(feed.schema.dtypes[feed.schema.positions(names)])
+        ordered = (found != types.OTHER) & (names != label)
+        return cls(names[ordered].append(names[~ordered]), found[ordered], weights, **settings)
+
+    def leaves(self, feed: Feed) -> Layer:
+        chosen = [*self.names, *[self.weights] * (self.weights is not None)]
+        feed = feed.as_dictionaries(self.names[len(self.declared) :]).select(chosen)
+        return feed.map("sketch_leaf", _leaf, self, in_order=True)
+
+    def nothing(self) -> Profile:
+        """The profile of no rows."""
+        none = np.zeros(len(self.names), np.int64)
+        summary = TableSummary.empty(self.eps, nonzero=self.nonzero)
+        return Profile(summary, Inventory(self.names, none, none, {}, 0.0))
+
+
+def _leaf(partition: Partition, watched: Watched) -> Profile:
+    names, declared, weights = watched.names, watched.declared, None
+    if watched.weights is not None:
+        weights = read_weights(partition, len(names), watched.weights)
+    summary = summarise(
+        partition, names[: len(declared)], declared, watched.eps, weights=weights,
+        nonzero=watched.nonzero,
+    )  # fmt: skip
+    return Profile(summary, Inventory.of(partition, names, summary, weights))
+
+
+def profile_of(feed: Feed, watched: Watched) -> Profile:
+    [profile] = run.compute(tree(watched.leaves(feed), "sketch_merge", Profile.merged))
+    assert isinstance(profile, Profile)
+    return profile
+
+
+def judged(feed: Feed, watched: Watched, gate: Gate) -> tuple[Profile, Judgement]:
+    """The profile of all the files, and what the gate finds in each."""
+    names = [file.name for file in feed.files]
+    files, token = _by_file(feed, watched, names), uuid.uuid4().hex
+    shared = constant("drift_gate", token, gate)
+    calls = ((Gate.judge, shared.ref(), files.ref(i + 1), literal(n)) for i, n in enumerate(names))
+    each = stack("drift_judge", token, calls, [shared, files])
+    roots = tree(files, "sketch_merge", Profile.merged), tree(each, "drift_join", Judgement.joined)
+    [[profile, judgement]] = run.compute(_gathered(token, [root.ref() for root in roots], roots))
+    return profile, judgement
+
+
+def learnt(feed: Feed, watched: Watched) -> tuple[Profile, Measures]:
+    """The profile of all the files, and the last ones' measures as if they had come one by one."""
+    names = [file.name for file in feed.files][-files_remembered(len(watched.names)) :]
+    files, token = _by_file(feed, watched, names), uuid.uuid4().hex
+    # Task i has the profile of all that comes before the i-th name.
+    so_far = [files.ref(), *(TaskRef((f"sketch_merge-{token}", i)) for i in range(len(names)))]
+    steps = list(zip(so_far, map(files.ref, range(1, files.size)), strict=False))
+    merges = stack("sketch_merge", token, ((Profile.merged, List(*s)) for s in steps), [files])
+    # The very first file has nothing to differ from.
+    pairs = steps[len(names) == len(feed.files) :]
+    calls = [(Measures.empty,), *((measure, file, earlier) for earlier, file in pairs)]
+    history = tree(stack("drift_measure", token, calls, [merges, files]), "drift", Measures.joined)
+    both = _gathered(token, [so_far[-1], history.ref()], [merges, history])
+    [[profile, measures]] = run.compute(both)
+    return profile, measures
+
+
+def _gathered(token: str, results: Sequence[TaskRef], below: Sequence[Layer]) -> Layer:
+    return stack("drift_result", token, [(list, List(*results))], below)
+
+
+def _by_file(feed: Feed, watched: Watched, names: Sequence[str]) -> Layer:
+    """The profile of the files that are not named, and then that of each named one."""
+    assert feed.source
+    numbers = {name: number for number, name in enumerate(names, 1)}
+    by_piece = [list(_parted(piece, numbers.get)) for piece in feed.source.pieces]
+    parts, starts = [part for own in by_piece for part in own], offsets_of([*map(len, by_piece)])
+    streams = [range(starts[own.start], starts[own.stop]) for own in feed.source.streams]
+    token = tokenize(feed.source.token, names)
+    source = replace(
+        feed.source, pieces=[piece for _, piece in parts], token=token, streams=streams
+    )
+    below = [watched.leaves(SourceFeed(source))]
+    token, inputs = tokenize(below[0].name), [list[Any]() for _ in range(len(names) + 1)]
+    for position, (number, _) in enumerate(parts):
+        inputs[number or 0].append(below[0].ref(position))
+    while any(len(own) > FAN_IN for own in inputs):
+        calls: list[tuple[Any, ...]] = []
+        stage = f"sketch_part_L{len(below)}"
+        for own in (own for own in inputs if len(own) > FAN_IN):
+            first = len(calls)
+            calls += [
+                (Profile.merged, List(*own[i : i + FAN_IN])) for i in range(0, len(own), FAN_IN)
+            ]
+            own[:] = [TaskRef((f"{stage}-{token}", i)) for i in range(first, len(calls))]
+        below.append(stack(stage, token, calls, below[-1:]))
+    # A filter may leave nothing of a file to read.
+    last = ((Profile.merged, List(*own)) if own else (watched.nothing,) for own in inputs)
+    return stack("sketch_file", token, last, below)
+
+
+def _parted(piece: Piece, number_of: Callable[[str], Any]) -> Iterator[tuple[Any, Piece]]:
+    """A piece of small files, cut wherever the number of the file changes."""
+    if isinstance(piece, FilteredPiece):
+        yield from ((n, replace(piece, piece=part)) for n, part in _parted(piece.piece, number_of))
+        return
+    assert isinstance(piece, FilePiece)
+    for number, spans in groupby(piece.spans, lambda placed: number_of(placed.span.file.name)):
+        yield number, replace(piece, spans=list(spans))

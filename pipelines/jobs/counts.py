@@ -1,0 +1,71 @@
+"""What a run keeps of some files, so that it need not read them again."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from dask_strata.drift.profile import Inventory, Profile
+from dask_strata.index.row_features import RowFeatureIndex
+from dask_strata.pipelines.sketching import Sketch, narrowed, summary_in
+
+
+@dataclass(frozen=True, eq=False)
+class Counts:
+    sketch: Sketch
+    index: RowFeatureIndex
+    inventory: Inventory
+    #: The sketch by group, if the job has `by`.
+    groups: Sketch | None
+
+    @property
+    def profile(self) -> Profile:
+        return Profile(summary_in(self.sketch), self.inventory)
+
+    @property
+    def filled(self) -> pd.Index:
+        """The sketched columns that hold any value. An empty one may yet turn out to be text."""
+        return self.sketch.columns[self.sketch.missing.to_numpy() < self.index.n_rows]
+
+    @property
+    def unordered(self) -> pd.Index:
+        return self.index.features.difference(self.sketch.columns, sort=False)
+
+    def merge(self, other: "Counts") -> "Counts":
+        index = RowFeatureIndex().concat(self.index).concat(other.index)
+        both = self.sketch.merge(other.sketch)
+        text = self.unordered.append(other.unordered).difference(self.filled.append(other.filled))
+        if (blank := both.columns.isin(text)).any():
+            both = narrowed(both, both.columns[~blank])
+        groups = self.groups and other.groups and self.groups.merge(other.groups)
+        return Counts(both, index, Inventory.merged([self.inventory, other.inventory]), groups)
+
+    def save(self, folder: Path) -> None:
+        for name, part in vars(self).items():
+            if part is not None:
+                part.save(folder / name)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        sketch, index = Sketch.load(folder / "sketch"), RowFeatureIndex.load(folder / "index")
+        groups = Sketch.load(folder / "groups") if (folder / "groups").exists() else None
+        if (folder / "inventory").exists():
+            return cls(sketch, index, Inventory.load(folder / "inventory"), groups)
+        # Version 1 of the state knew only the sketched columns.
+        held = index.value_counts().reindex(sketch.columns, fill_value=0).to_numpy(np.int64)
+        filled = index.n_rows - sketch.missing.to_numpy(np.int64)
+        return cls(sketch, index, Inventory(sketch.columns, held, filled, {}, index.n_rows), groups)
+
+
+def merged(counts: Iterable[Counts]) -> Counts | None:
+    """All as one. Equal numbers of them merge, so that few are held and none is copied often."""
+    levels: list[Counts] = []
+    for number, latest in enumerate(counts, 1):
+        while number % 2 == 0:
+            latest, number = levels.pop().merge(latest), number // 2
+        levels.append(latest)
+    return reduce(Counts.merge, levels) if levels else None

@@ -1,0 +1,79 @@
+"""Limits that are learnt from how the recent files differed from those before them.
+
+A limit lies well past what all but 3% of those files reached, so that a few broken ones among them
+do not move it.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from dask_strata.columns.ragged import Floats, Ints
+from dask_strata.drift.measures import Measures
+
+#: Nothing is learnt from fewer measured files.
+FEWEST_FILES = 10
+_USUAL = 0.97
+#: For each difference, the multiple of the usual one that is added to it, and a floor that is too.
+#: Missing and unfamiliar values come in bursts, so they get more room than a distance does.
+MARGINS = {"distance": (0.5, 0.1), "unfamiliar": (3.0, 0.05), "missing": (3.0, 0.05)}
+#: The same for the logarithm of the number of rows, on each side of its median.
+_ROWS_MARGIN = 0.5, math.log(1.25)
+
+
+@dataclass(frozen=True, eq=False)
+class LearntLimit:
+    """For each column, the limit for a file of the usual size, and the reach of chance there."""
+
+    limit: Floats
+    chance: Floats
+
+    @classmethod
+    def of(cls, history: Measures, difference: str, names: pd.Index) -> Self:
+        chance = history.of(f"{difference}_chance", names)
+        typical = percentile(chance, 0.5)
+        # What small files owed to chance must not loosen the limit for the others.
+        past = history.of(difference, names) - np.maximum(chance - typical, 0)
+        usual, (multiple, floor) = np.maximum(percentile(past, _USUAL), 0), MARGINS[difference]
+        added = multiple * usual
+        if difference != "distance":
+            # A share that is often large may still not reach 1.
+            added = np.minimum(added, (1 - usual) / 2)
+        return cls(usual + added + floor, typical)
+
+    def at(self, chance: Floats) -> Floats:
+        """The limits for a file in which chance has this reach."""
+        return np.asarray(self.limit + np.maximum(chance - self.chance, 0))
+
+
+def least_usual(history: Measures, share: str, names: pd.Index) -> Floats:
+    return -percentile(-history.of(share, names), _USUAL)
+
+
+def usual_rows(rows: Ints) -> tuple[int, int] | None:
+    """The fewest and the most rows that a file may have."""
+    if len(rows) < FEWEST_FILES:
+        return None
+    logs = np.log1p(rows)[:, None]
+    [middle], (multiple, floor) = percentile(logs, 0.5), _ROWS_MARGIN
+    down, up = (
+        (1 + multiple) * percentile(side * (logs - middle), _USUAL)[0] + floor for side in (-1, 1)
+    )
+    # Rows that arrive at random vary by the root of their number.
+    typical = math.expm1(middle)
+    fewest = min(math.expm1(middle - down), typical - 4 * math.sqrt(typical))
+    most = max(math.expm1(middle + up), typical + 4 * math.sqrt(typical) + 4)
+    return max(math.floor(fewest), 0), math.ceil(most)
+
+
+def percentile(values: Floats, q: float) -> Floats:
+    """Of each column's measured files, or NaN if they are too few. `nanquantile` would loop."""
+    if not len(values):
+        return np.full(values.shape[1], np.nan)
+    counts = np.count_nonzero(~np.isnan(values), axis=0)
+    places = (np.maximum(counts - 1, 0) * q).astype(np.int64)
+    found = np.take_along_axis(np.sort(values, axis=0), places[None], axis=0)[0]
+    return np.where(counts >= FEWEST_FILES, found, np.nan).astype(np.float64)

@@ -1,0 +1,233 @@
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from commands import contents, day, mistake, strata, strata_json, write_day, write_job
+from scipy.stats import ks_2samp
+
+import dask_strata as ds
+from dask_strata import storage
+from dask_strata.drift.measures import Measures
+from dask_strata.drift.profile import Inventory
+from dask_strata.pipelines.jobs.state import FileBatch, JobState, stamp
+from dask_strata.sources.files import list_files
+from dask_strata.sources.pieces import FilePiece
+
+HERE = Path(__file__).parent
+AUTO = "{drift: {limits: auto}}"
+
+
+def run(*flags, code=0):
+    return strata_json("run", "job.yaml", *flags, code=code)
+
+
+def shop(number, rows=400):
+    random = np.random.default_rng(number)
+    return day(number, rows).assign(
+        city=random.choice(["NYC", "SFO", "LAX"], rows),
+        user=[f"U{n}" for n in random.integers(0, 1500, rows)],
+        order=[f"{number}-{n}" for n in range(rows)],
+    )
+
+
+def found(record, key="breaches"):
+    return {(Path(b["file"]).stem, b["column"], b["check"]) for b in record["drift"][key]}
+
+
+def start(stages=AUTO, days=12, more=""):
+    for number in range(days):
+        write_day(number, shop(number))
+    write_job(stages, more)
+    return run()
+
+
+FAULTS = {
+    ("city", "unfamiliar"): lambda rows: rows.assign(city=rows.city.replace("NYC", "ZZZ")),
+    ("user", "unfamiliar"): lambda rows: rows.assign(user=rows.user.str.lower()),
+    ("city", "category_distance"): lambda rows: rows.assign(city=rows.city.replace("NYC", "SFO")),
+    ("x", "missing"): lambda rows: rows.assign(x=rows.x.where(rows.id % 10 == 0)),
+    ("order", "missing"): lambda rows: rows.assign(order=rows.order.where(rows.id % 2 == 0)),
+    ("y", "vanished"): lambda rows: rows.assign(y=np.nan),
+    ("city", "vanished"): lambda rows: rows.drop(columns="city"),
+    ("kind", "constant"): lambda rows: rows.assign(kind="ne"),
+    ("y", "constant"): lambda rows: rows.assign(y=0.0),
+    ("x", "unfamiliar"): lambda rows: rows.assign(x=rows.x * 60),
+    ("y", "distance"): lambda rows: rows.assign(y=rows.y.abs()),
+    (None, "rows"): lambda rows: rows[:40],
+}
+
+
+@pytest.mark.parametrize("reader", ["", "reader: {partition_size: 2kB, filters: id >= 0}"])
+def test_each_broken_file_is_named_among_good_ones(reader):
+    start(more=reader)
+    before, expected = contents("out/current"), {("day-50", None, "rows")}
+    for number, (blame, broken) in enumerate(FAULTS.items(), 20):
+        broken(shop(number)).to_parquet(f"events/day-{number}.parquet", row_group_size=150)
+        write_day(number + 100, shop(number + 100))
+        expected.add((f"day-{number}", *blame))
+    write_day(50, shop(50, rows=1200))
+    record = run(code=3)
+    assert found(record) == expected
+    assert record["drift"]["unchecked"] == {"id": "keep", "order": "no common values"}
+    assert contents("out/current") == before
+    assert [path.name for path in Path("out/batches").iterdir()] == ["000001"]
+
+
+def test_the_message_names_the_file_the_column_and_the_check():
+    start("{drift: {limits: auto, action: warn}}")
+    write_day(20, shop(20).assign(kind="ne"))
+    result = strata("run", "job.yaml")
+    assert "Warning: 1 breach. In day-20.parquet, column 'kind', check 'constant'" in result.stderr
+    assert result.stdout.startswith("Published 5,200 rows")
+
+
+def test_each_file_is_read_once(monkeypatch):
+    rows, read = [], FilePiece.read
+    monkeypatch.setattr(FilePiece, "read", lambda p, *a: rows.append(p.n_rows) or read(p, *a))
+    start(), write_day(20, shop(20)), write_day(21, shop(21)), run()
+    assert sum(rows) == 14 * 400
+
+
+def test_a_first_run_learns_what_nightly_runs_would():
+    start(days=4)
+    at_once, days = Measures.load("out/current/history"), [shop(n) for n in range(4)]
+    true = [ks_2samp(pd.concat(days[:n]).y, days[n].y, method="asymp").statistic for n in (1, 2, 3)]
+    assert at_once.of("distance", pd.Index(["y"]))[:, 0] == pytest.approx(true)
+    shutil.rmtree("out"), shutil.rmtree("events")
+    for number, rows in enumerate(days):
+        write_day(number, rows), run()
+    for figure, nightly in Measures.load("out/current/history").figures.items():
+        assert nightly == pytest.approx(at_once.figures[figure], abs=2e-3)
+    counts = dict(Inventory.load("out/current/inventory").common["city"].top(9))
+    assert counts == pd.concat(days).city.value_counts().to_dict()
+
+
+def test_with_too_few_files_only_vanished_columns_stop_a_run():
+    assert start(days=10)["learning"] == {"files": 9, "needed": 10}
+    write_day(20, shop(20, 4000).assign(x=99.0, kind="ne").drop(columns="y"))
+    assert found(run(code=3)) == {("day-20", "y", "vanished")}
+    write_day(20, shop(20, 4000).assign(x=99.0, kind="ne"))
+    assert "No limits are learnt yet" in strata("run", "job.yaml").stdout
+
+
+def test_max_distance_alone_is_for_all_new_files_together():
+    start("{drift: {max_distance: 0.3}}")
+    for number in range(20, 25):
+        write_day(number, shop(number))
+    write_day(25, shop(25).assign(x=50.0).drop(columns="city"))
+    write_job("{drift: {max_distance: 0.3, action: refuse}}")
+    assert found(run(code=3)) == {("day-25", "x", "distance")}
+    write_job("{drift: {max_distance: 0.3}}")
+    assert found(run(), "notices") == {("day-25", "x", "distance"), ("day-25", "city", "vanished")}
+
+
+def test_written_limits_win_and_a_columns_own_wins_over_them():
+    start()
+    rows = shop(20).drop(columns="user")
+    write_day(20, rows.assign(x=rows.x + 3, y=rows.y + 0.4, city="NYC", order=None))
+    for settings, expected in {
+        "limits: auto, require_columns: false, max_distance: 1, columns: {city: ignore}": set(),
+        "max_distance: 0.3, columns: {x: {max_distance: 0.95}}": set(),
+        "max_distance: 0.95, columns: {y: {max_distance: 0.1}}": {("y", "distance")},
+        "max_category_distance: 0.5": {("city", "category_distance")},
+        "max_missing_change: 0.5": {("order", "missing"), ("user", "missing")},
+        "require_columns: true, columns: {user: ignore}": {("order", "vanished")},
+    }.items():
+        shutil.copytree("out", "saved", symlinks=True)
+        write_job(f"{{drift: {{{settings}}}}}")
+        assert {breach[1:] for breach in found(run(code=3 if expected else 0))} == expected
+        shutil.rmtree("out"), Path("saved").rename("out")
+
+
+def test_small_files_get_room_for_chance():
+    start("{drift: {max_distance: 0.05, max_category_distance: 0.05, max_missing_change: 0}}", 3)
+    for number in range(20, 50):
+        write_day(number, shop(number, rows=number - 19))
+    assert run()["drift"]["breaches"] == []
+    write_day(60, shop(60, rows=20).assign(x=9.0))
+    assert found(run(code=3)) == {("day-60", "x", "distance")}
+
+
+def test_a_few_heavy_rows_count_as_few():
+    def weighted(number):
+        return shop(number).assign(w=np.where(np.arange(400) < 2, 1e6, 1))
+
+    for number in range(3):
+        write_day(number, weighted(number))
+    write_job("{drift: {max_distance: 0.1, action: refuse}}", "weights: w"), run()
+    write_day(9, weighted(9))
+    drift = run()["drift"]
+    assert (drift["columns"]["x"]["distance"] > 0.3, drift["breaches"]) == (True, [])
+
+
+def test_a_lasting_change_is_learnt_once_it_is_accepted():
+    start()
+    for number in (20, 21):
+        write_day(number, shop(number).drop(columns="y"))
+        assert found(run("--accept-drift")) == {(f"day-{number}", "y", "vanished")}
+    write_day(22, shop(22).drop(columns="y"))
+    assert run()["drift"]["breaches"] == []
+
+
+def test_the_history_is_bounded_and_a_lost_batch_is_read_again():
+    for number in range(125):
+        write_day(number, day(number, rows=5))
+    write_job(AUTO), run(), write_day(200, day(200, rows=5)), run()
+    assert len(Measures.load("out/current/history").rows) == 120
+    shutil.rmtree("out/batches/000002")
+    record = run()
+    assert (record["rows"], len(record["inputs"]["read_again"])) == (630, 1)
+
+
+def test_wrong_settings_are_named():
+    write_day(1), write_job("{drift: {columns: {x: ignored}}}")
+    assert "Write ignore" in mistake("run", "job.yaml")
+    write_job("{drift: {limits: learn}}")
+    assert "'auto'" in mistake("run", "job.yaml")
+    write_job("{drift: {columns: {z: ignore, kind: {max_distance: 0.1}}}}")
+    warned = strata("run", "job.yaml").stderr
+    assert ("names 'z'" in warned, "is max_category_distance" in warned) == (True, True)
+
+
+def install(version):
+    shutil.copytree(HERE / version, "out/versions/20260101T000000.000000Z")
+    Path("out/current").symlink_to("versions/20260101T000000.000000Z")
+
+
+def stamps(path):
+    return {file.name: stamp(file) for file in list_files(path)}
+
+
+def test_a_folder_of_version_1_reads_nothing_again_until_it_needs_common_values():
+    install("version-1"), write_job()
+    meta = json.loads(Path("out/current/state/manifest.json").read_text())["meta"]
+    meta["batches"][0]["files"] = stamps(write_day(1))
+    storage.save("out/current/state", "job state", 1, meta, {})
+    assert run()["status"] == "unchanged"
+    for number in (2, 3):
+        write_day(number)
+        assert run()["inputs"]["read_again"] == []
+    assert Inventory.load("out/current/inventory").common["kind"].total == 600
+    Path("events/day-2.parquet").unlink()
+    assert (run()["rows"], ds.Sketch.load("out/current/sketch").count["x"]) == (600, 600)
+    bins = contents("out/current/binner")
+    write_job("{drift: {limits: auto}, bin: {n_bins: 8}}")
+    assert len(run()["inputs"]["read_again"]) == 2
+    assert Inventory.load("out/current/inventory").common["kind"].total == 600
+    assert (contents("out/current/binner"), run()["status"]) == (bins, "unchanged")
+
+
+def test_a_job_goes_on_from_the_second_format_of_its_state():
+    install("version-2/current"), shutil.copytree(HERE / "version-2/batches", "out/batches")
+    state = JobState.load(Path("out/current/state"))
+    assert [len(batch.files) for batch in state.batches] == [11, 1]
+    batches = [FileBatch(n, stamps(write_day(n, day(n, rows=60)))) for n in (1, 2)]
+    replace(state, batches=batches).save(Path("out/current/state"))
+    Path("events/day-2.parquet").unlink()
+    write_day(3, day(3, rows=60).assign(kind="ne")), write_job(AUTO)
+    record = run(code=3)
+    assert (record["rows"], found(record)) == (720, {("day-3", "kind", "constant")})
