@@ -273,10 +273,9 @@ def _from_arrow(array: Any) -> tuple[str, Any, Any]:
     if isinstance(array, pa.ChunkedArray):
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     family = types.family(type_)
-    if family == "float":
+    if family == "float" and pa.types.is_decimal(array.type):
         # Parsing gives a decimal's nearest float64, which Arrow's direct cast does not promise.
-        array = array.cast(pa.string()).cast(type_) if pa.types.is_decimal(array.type) else array
-        return _from_array(array.to_numpy(zero_copy_only=False))
+        array = array.cast(pa.string()).cast(type_)
     nulls = ~_bits(array, 0) if array.null_count else None
     if family == "bool":
         return type_, _bits(array, 1).astype(np.int32), nulls

@@ -69,4 +69,7 @@ class Cuts:
 
 
 def _only_nan(block: Block) -> bool:
-    return types.family(block.type) == "float" and bool((block.values != block.values).all())
+    if types.family(block.type) != "float":
+        return False
+    blank = block.values != block.values
+    return bool((blank if block.nulls is None else blank | block.nulls).all())

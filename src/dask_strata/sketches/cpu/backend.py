@@ -88,11 +88,9 @@ class CpuKernels:
             len(block.positions),
             block.rows is not None,
         )
-        if nulls is None and weights is None and not nonzero and not sparse:
-            offsets, out = offsets_of(np.tile(rows, width)), np.empty(len(all_keys), np.int64)
-            cursors = offsets[:-1].astype(np.uint64).reshape(width, len(rows))
-            grouping.deal_all(all_keys, groups, cursors, out)
-            return Dealt(Ragged(offsets, (out,)), None, None)
+        if weights is None and not sparse:
+            zeros = all_keys == types.zero_key(block.type) if nonzero else None
+            return _dealt_columns(all_keys, nulls, zeros, groups, np.tile(rows, (width, 1)))
         add_zeros, sizes = sparse and not nonzero, np.zeros((3, width, len(rows)), np.int64)
         room, has_weights = (
             len(all_keys) + add_zeros * sizes[0].size,
@@ -167,6 +165,25 @@ def compile_kernels() -> None:
         block = Block(np.zeros(1, np.int64), dtype, values.astype(dtype), np.array([0, 2]), 2)
         found = kernels.summarise(block, None, False, rule).entries
         kernels.search(block, kernels.merge(found, found))
+
+
+def _dealt_columns(all_keys: Keys, nulls: Any, zeros: Any, groups: Any, rows: Ints) -> Dealt:
+    """`rows` is for columns by groups, and is overwritten."""
+
+    def flagged(flags: Flags) -> Ints:
+        counts = np.zeros_like(rows)
+        grouping.count_flags(frozen(flags), groups, counts)
+        return counts
+
+    left_out, missing = _NO_FLAGS, None
+    if nulls is not None or zeros is not None:
+        missing = flagged(_NO_FLAGS if nulls is None else nulls)
+        left_out = nulls if zeros is None else zeros if nulls is None else nulls | zeros
+        rows -= missing if zeros is None else flagged(left_out)
+    offsets = offsets_of(rows.ravel())
+    out, cursors = np.empty(offsets[-1], np.int64), offsets[:-1].astype(np.uint64)
+    grouping.deal_columns(all_keys, frozen(left_out), groups, cursors.reshape(rows.shape), out)
+    return Dealt(Ragged(offsets, (out,)), None if missing is None else rows, missing)
 
 
 def _room(offsets: Ints) -> Summary:

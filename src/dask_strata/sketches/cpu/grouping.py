@@ -12,11 +12,49 @@ _GOLDEN, _MIX = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)
 
 
 @kernel
-def count_codes(codes: Any, rows: Any, example: Any) -> None:
-    """For each code, add up its `rows` and write one of them as its `example`."""
+def count_codes(codes: Any, table: Any, used: Any, rows: Ints, example: Any) -> int:
+    """Write the codes that are in use, their rows, and one of those rows. Returns their number.
+
+    `table` has a zero for each code, and the others need room for one more than are in use.
+    """
     for i in range(len(codes)):
-        rows[codes[i]] += 1
-        example[codes[i]] = i
+        count = np.uint64(np.uint32(table[codes[i]] + np.uint64(1)))
+        table[codes[i]] = count | np.uint64(i) << np.uint64(32)
+    end = np.uint64(0)
+    for code in range(len(table)):
+        used[end], rows[end], example[end] = (
+            code,
+            np.uint32(table[code]),
+            table[code] >> np.uint64(32),
+        )
+        end += np.uint64(table[code] != 0)
+    return np.int64(end)  # type: ignore[return-value]
+
+
+@kernel
+def order_by_range(hashes: Any, kept: Flags, bounds: Ints, order: Ints) -> None:
+    """Sort groups by the range of their hash, with those that are not `kept` last.
+
+    `bounds` has a zero for each range and two more, and gets where each range ends after the first.
+    """
+    n_ranges = np.uint64(len(bounds) - 2)
+    for i in range(len(hashes)):
+        own = (hashes[i] >> np.uint64(32)) * n_ranges >> np.uint64(32)
+        hashes[i] = own if kept[i] else n_ranges
+        bounds[hashes[i] + np.uint64(1)] += 1
+    for i in range(1, len(bounds)):
+        bounds[i] += bounds[i - 1]
+    cursors = bounds.astype(np.uint64)
+    for i in range(len(hashes)):
+        order[cursors[hashes[i]]] = i
+        cursors[hashes[i]] += np.uint64(1)
+
+
+@kernel
+def number_codes(used: Any, order: Ints, new: Any) -> None:
+    """Write the place of each used code in `order`, which if it is empty is their own."""
+    for i in range(len(used)):
+        new[used[np.uint64(order[i] if len(order) else i)]] = i
 
 
 @kernel
@@ -44,13 +82,25 @@ def hash_texts(data: Any, offsets: Ints, words: Any) -> None:
 
 
 @kernel
-def deal_all(keys: Keys, groups: Any, cursors: Any, out: Keys) -> None:
+def count_flags(flags: Flags, groups: Any, counts: Ints) -> None:
+    """Count the flagged values of whole columns, for columns by groups."""
+    for column in range(len(counts) * (len(flags) > 0)):
+        own, count = flags[column * len(groups) :], counts[column]
+        for i in range(len(groups)):
+            if own[i]:
+                count[groups[i]] += 1
+
+
+@kernel
+def deal_columns(keys: Keys, left_out: Flags, groups: Any, cursors: Any, out: Keys) -> None:
     """Write whole columns by group. `cursors` has a row a column, with each group's first place."""
     for column in range(len(cursors)):
-        own, cursor = keys[column * len(groups) :], cursors[column]
+        start, cursor = column * len(groups), cursors[column]
+        own, flags = keys[start:], left_out[start:]
         for i in range(len(groups)):
-            out[cursor[groups[i]]] = own[i]
-            cursor[groups[i]] += np.uint64(1)
+            if not (len(flags) and flags[i]):
+                out[cursor[groups[i]]] = own[i]
+                cursor[groups[i]] += np.uint64(1)
 
 
 @kernel
@@ -130,6 +180,12 @@ def copy_runs(items: Ints, offsets: Ints, positions: Ints, cursors: Ints, out: I
         if positions[run] >= 0:
             start, at = np.uint64(offsets[run]), np.uint64(cursors[positions[run]])
             length = np.uint64(offsets[run + 1]) - start
-            for i in range(length):
-                out[at + i] = items[start + i]
+            if length > 3:
+                for i in range(length):
+                    out[at + i] = items[start + i]
+            elif length:
+                # The length of a short run cannot be foreseen, and this needs no branch on it.
+                half, last = length >> np.uint64(1), length - np.uint64(1)
+                out[at], out[at + half] = items[start], items[start + half]
+                out[at + last] = items[start + last]
             cursors[positions[run]] = at + length

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from dask_strata.columns import types, widening
 from dask_strata.columns.blocks import Block, arrow_block
-from dask_strata.columns.ragged import Ints
+from dask_strata.columns.ragged import Flags, Ints
 from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
 from dask_strata.sketches.cpu import grouping
 from dask_strata.sketches.cpu.jit import frozen
@@ -105,14 +105,14 @@ class Numbered(NamedTuple):
     #: Each row's code, as uint32. Not every code need be in use.
     codes: Any
     #: For each group, its code, its number of rows, and its key.
-    used: Ints
+    used: Any
     rows: Ints
     keys: KeyColumns
 
     def groups(self, order: Ints | None = None) -> Any:
         """Each row's group, or the place of that group in `order`. The codes are overwritten."""
-        new = np.empty(int(self.used.max(initial=-1)) + 1, np.uint32)
-        new[self.used if order is None else self.used[order]] = np.arange(len(self.used))
+        new = np.empty(int(self.used[-1]) + 1 if len(self.used) else 0, np.uint32)
+        grouping.number_codes(self.used, np.empty(0, np.int64) if order is None else order, new)
         grouping.recode(self.codes, new)
         return self.codes
 
@@ -121,13 +121,16 @@ def numbered(columns: KeyColumns) -> Numbered:
     codes, size = _codes(columns[0])
     for column in columns[1:]:
         more, factor = _codes(column)
-        codes, size = _whole_codes(codes.astype(np.int64) * factor + more, None)
-    rows, example = np.zeros(size, np.uint32), np.empty(size, np.uint32)
-    grouping.count_codes(codes, rows, example)
-    used = np.flatnonzero(rows)
-    example = pa.array(example[used])
-    keys = [_decoded(column.take(example)) for column in columns]
-    return Numbered(codes, used, rows[used].astype(np.int64), keys)
+        if size * factor <= len(codes):
+            codes *= np.uint32(factor)
+            codes, size = np.add(codes, more, out=codes), size * factor
+        else:
+            codes, size = _whole_codes(codes.astype(np.int64) * factor + more, None)
+    room = min(size, len(codes)) + 1
+    used, rows, example = np.empty(room, "u4"), np.empty(room, np.int64), np.empty(room, "u4")
+    end = grouping.count_codes(codes, np.zeros(size, np.uint64), used, rows, example)
+    keys = [_decoded(column.take(pa.array(example[:end]))) for column in columns]
+    return Numbered(codes, used[:end], rows[:end], keys)
 
 
 def _codes(column: pa.Array) -> tuple[Any, int]:
@@ -178,8 +181,16 @@ def hashes(keys: KeyColumns) -> Any:
     """A uint64 for each group, which is the same in every type that its key may widen to."""
     mixed = np.zeros(len(keys[0]), np.uint64)
     for column in keys:
-        grouping.mix(mixed, _words(column))
+        grouping.mix(mixed, frozen(_words(column)))
     return mixed
+
+
+def by_range(keys: KeyColumns, kept: Flags, n_ranges: int) -> tuple[Ints, list[int]]:
+    """The `kept` groups in the order of their ranges and then the rest, and the ranges' bounds."""
+    order, bounds = np.empty(len(kept), np.int64), np.zeros(n_ranges + 2, np.int64)
+    mixed = hashes(keys) if n_ranges > 1 else np.zeros(len(kept), np.uint64)
+    grouping.order_by_range(mixed, kept, bounds, order)
+    return order, bounds[:-1].tolist()
 
 
 def _words(column: pa.Array) -> Any:
@@ -194,7 +205,7 @@ def _words(column: pa.Array) -> Any:
         return words
     block = _block(column)
     if types.widen(type_, "float64") == "float64":
-        words = block.converted("float64").values.astype(np.float64).view(np.uint64)
+        words = block.converted("float64").values.astype(np.float64, copy=False).view(np.uint64)
     else:
         words = block.values.astype(np.int64).view(np.uint64) * np.uint64(types.step(type_))
     return words * column.is_valid().to_numpy(False) if column.null_count else words

@@ -9,12 +9,12 @@ import pandas as pd
 
 from dask_strata.columns import types
 from dask_strata.columns.blocks import blocks_of
-from dask_strata.columns.ragged import Ints, Ragged, offsets_of
+from dask_strata.columns.ragged import Ints, Ragged
 from dask_strata.columns.types import Types
 from dask_strata.partition import Partition
 from dask_strata.sketches.backends import kernels_for
 from dask_strata.sketches.groups import keys as group_keys
-from dask_strata.sketches.groups.keys import GroupKey, KeyColumns
+from dask_strata.sketches.groups.keys import GroupKey, KeyColumns, by_range
 from dask_strata.sketches.groups.summary import GroupSummary, RowCounts, check_answers
 from dask_strata.sketches.merging import rounding_of
 
@@ -55,13 +55,12 @@ class Grouping:
         return [whole.between(first, stop) for first, stop in pairwise(bounds)]
 
     def _by_range(self, keys: KeyColumns, n_ranges: int) -> tuple[Ints, list[int]]:
-        """The groups in the order of their ranges, and the bounds of those. Others follow."""
-        ranges = range_of(keys, n_ranges)
+        kept = np.ones(len(keys[0]), bool)
         if self.only is not None:
-            ranges[group_keys.places_among(self.by, self.only, keys) < 0] = n_ranges
+            kept &= group_keys.places_among(self.by, self.only, keys) >= 0
         if self.without is not None:
-            ranges[group_keys.places_among(self.by, self.without, keys) >= 0] = n_ranges
-        return in_order(ranges, n_ranges)
+            kept &= group_keys.places_among(self.by, self.without, keys) < 0
+        return by_range(keys, kept, n_ranges)
 
     def _dealt(
         self, partition: Partition, weights: Any, groups: Any, rows: Ints
@@ -98,21 +97,8 @@ def _nothing() -> tuple[Ints, Ragged]:
     return np.empty(0, np.int64), Ragged.empty(0, [np.int64])
 
 
-def range_of(keys: KeyColumns, n_ranges: int) -> Any:
-    dtype = np.min_scalar_type(n_ranges)
-    if n_ranges == 1:
-        return np.zeros(len(keys[0]), dtype)
-    return ((group_keys.hashes(keys) >> 32) * np.uint64(n_ranges) >> 32).astype(dtype)
-
-
-def in_order(ranges: Any, n_ranges: int) -> tuple[Ints, list[int]]:
-    """The order that sorts `ranges`, and where each of the first `n_ranges` begins in it."""
-    bounds = offsets_of(np.bincount(ranges, minlength=n_ranges)[:n_ranges])
-    return np.argsort(ranges, kind="stable"), bounds.tolist()
-
-
 def split(summary: GroupSummary, n_ranges: int) -> list[GroupSummary]:
     """A summary's groups in each range."""
-    order, bounds = in_order(range_of(summary.keys, n_ranges), n_ranges)
+    order, bounds = by_range(summary.keys, np.ones(summary.n_groups, bool), n_ranges)
     columns = np.arange(len(summary.names))
     return [summary.take(columns, order[first:stop]) for first, stop in pairwise(bounds)]

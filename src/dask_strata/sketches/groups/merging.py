@@ -17,11 +17,12 @@ from dask_strata.sketches.groups.summary import (
     RowCounts,
     check_answers,
 )
-from dask_strata.sketches.kernels import Precision
+from dask_strata.sketches.kernels import Precision, Runs
 from dask_strata.sketches.summary import Summary
 
-#: So many values for each of 1/`eps` take about the room of a segment's entries.
-_VALUES_KEPT = 12
+#: So many values for each of 1/`eps` take about the room of a segment's entries. Counting has a
+#: cost for each entry, so until the last merge it waits for a few times as many.
+_VALUES_KEPT, _VALUES_WAITING = 10, 32
 
 
 def united(summaries: Sequence[GroupSummary], n_quantiles: int, n_ranges: int = 1) -> GroupSummary:
@@ -78,9 +79,9 @@ def _placed(
 
 
 def combine(summaries: Sequence[GroupSummary], n_ranges: int = 1) -> GroupSummary:
-    """One summary of all their rows, with no more values than entries would take room."""
+    """One summary of all their rows, in which segments of many values are counted."""
     whole = summaries[0] if len(summaries) == 1 else united(summaries, SKETCH_ANSWERS, n_ranges)
-    return counted(whole, whole.values.lengths > _VALUES_KEPT / whole.eps)
+    return counted(whole, whole.values.lengths > _VALUES_WAITING / whole.eps)
 
 
 def counted(summary: GroupSummary, chosen: Flags) -> GroupSummary:
@@ -89,18 +90,17 @@ def counted(summary: GroupSummary, chosen: Flags) -> GroupSummary:
     filled = values.lengths > 0
     if not (chosen & filled).any():
         return summary
-    kept = Ragged.empty(len(values), [array.dtype for array in values.arrays])
-    if not chosen[filled].all():
-        numbers = np.arange(len(values))
-        kept, values = (
-            kernels.gather(len(values), [(np.where(side, numbers, -1), values)])
-            for side in (~chosen, chosen)
-        )
+    kept, values = _only(~chosen, values), _only(chosen, values)
     rule = merging.precision(summary.eps, summary.leaves)
     entries: Summary = kernels.count(values, rule)
-    both = [entries] if summary.entries is None else [summary.entries, entries]
-    merging.check_totals(summary.names, *(each.total for each in both))
-    entries = merging.merged(both, rule) if len(both) > 1 else entries
+    if (earlier := summary.entries) is not None:
+        merging.check_totals(summary.names, earlier.total, entries.total)
+        # No segment is pruned for the sake of another, which might have been in another range.
+        both, sides = (earlier.lengths > 0) & (entries.lengths > 0), (earlier, entries)
+        entries = merging.merged([_only(both, side) for side in sides], rule)
+        rest = [(np.where(both, -1, np.arange(len(both))), side) for side in sides]
+        entries = kernels.gather(len(both), [(np.arange(len(both)), entries), *rest])
+    merging.check_totals(summary.names, entries.total)
     # Values of several partitions were summed as those of one.
     longest = int(values.lengths.max()) * summary.weighted
     rounding = max(summary.rounding, merging.rounding_of(longest, summary.eps) if longest else 0)
@@ -109,14 +109,22 @@ def counted(summary: GroupSummary, chosen: Flags) -> GroupSummary:
     )
 
 
+def _only(chosen: Flags, runs: Runs) -> Runs:
+    """With the other segments empty."""
+    if chosen[runs.lengths > 0].all():
+        return runs
+    positions = np.where(chosen, np.arange(len(runs)), -1)
+    return kernels_holding(runs).gather(len(runs), [(positions, runs)])
+
+
 def settled(summary: GroupSummary) -> GroupSummary:
     """With either entries or sorted values in each segment, whichever takes less room."""
     values = summary.values
     if len(values.arrays) > 1:
         summary = counted(summary, np.ones(len(values), bool))
         return replace(summary, values=Ragged.empty(len(values), [np.int64]))
-    if summary.entries is not None:
-        summary = counted(summary, summary.entries.lengths > 0)
+    has_entries = summary.entries is not None and summary.entries.lengths > 0
+    summary = counted(summary, (values.lengths > _VALUES_KEPT / summary.eps) | has_entries)
     distinct = kernels_holding(values).sort(summary.values)
     return counted(summary, 3 * distinct < summary.values.lengths)
 
