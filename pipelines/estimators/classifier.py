@@ -12,7 +12,7 @@ from dask_strata.errors import InvalidValueError
 from dask_strata.graphs import prediction
 from dask_strata.learning.data import vocabulary
 from dask_strata.learning.data.labels import ClassWeight
-from dask_strata.learning.model.fitted import Model
+from dask_strata.learning.model.fitted import Model, top_k_of
 from dask_strata.partition import name_index
 from dask_strata.pipelines.dataset import is_lazy
 from dask_strata.pipelines.estimators.sharded import ShardedEstimator, check_evaluated
@@ -150,6 +150,8 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         >>> model.predict(pd.DataFrame({"legs": [4, 2]})).tolist()
         ['cow', 'hen']
         """
+        if one := self._one_row(data):
+            return top_k_of(self._model, *one, 1)[0][:, 0]
         rows = self._matched(data)
         return prediction.labels(self._model, rows.feed, rows.layout, lazy=is_lazy(data))
 
@@ -169,6 +171,8 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         >>> model.predict_proba(data[:3]).argmax(axis=1).tolist()
         [1, 0, 1]
         """
+        if one := self._one_row(data):
+            return one[0].probabilities(one[1])
         rows = self._matched(data)
         return prediction.probabilities(self._model, rows.feed, rows.layout, lazy=is_lazy(data))
 
@@ -191,6 +195,8 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         >>> labels.tolist(), probabilities.shape
         ([['hen', 'cow']], (1, 2))
         """
+        if one := self._one_row(data):
+            return top_k_of(self._model, *one, self._checked_k(k))
         rows = self._matched(data)
         k = self._checked_k(k)
         return prediction.top_k(self._model, rows.feed, rows.layout, k, lazy=is_lazy(data))

@@ -13,6 +13,7 @@ from dask_strata.columns.ragged import Floats
 from dask_strata.errors import InvalidValueError
 from dask_strata.graphs import prediction
 from dask_strata.learning.model.fitted import Model
+from dask_strata.learning.model.regression import estimates_of
 from dask_strata.pipelines.dataset import is_lazy
 from dask_strata.pipelines.estimators.sharded import ShardedEstimator, check_evaluated
 
@@ -110,6 +111,8 @@ class ShardedRegressor(RegressorMixin, ShardedEstimator):  # type: ignore[misc]
         --------
         predict_quantiles : The median, or an interval.
         """
+        if one := self._one_row(data):
+            return estimates_of(self._model, *one, np.empty(0))[:, 0]
         rows = self._matched(data)
         return prediction.means(self._model, rows.feed, rows.layout, lazy=is_lazy(data))
 
@@ -120,9 +123,11 @@ class ShardedRegressor(RegressorMixin, ShardedEstimator):  # type: ignore[misc]
         --------
         predict : The mean.
         """
-        rows, shares = self._matched(data), _checked_shares(q)
-        if not len(shares):
+        if not len(shares := _checked_shares(q)):
             raise InvalidValueError("q must hold at least one share, such as 0.5.")
+        if one := self._one_row(data):
+            return estimates_of(self._model, *one, shares)[:, 1:]
+        rows = self._matched(data)
         return prediction.quantiles(self._model, rows.feed, rows.layout, shares, lazy=is_lazy(data))
 
     def evaluate(self, data: Any, y: Any, sample_weight: Any = None) -> dict[str, float]:

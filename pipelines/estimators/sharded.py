@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import dask
 import numpy as np
@@ -23,6 +23,7 @@ from dask_strata.graphs.training.passes import Labelled
 from dask_strata.graphs.training.worker_rank import RankSpec
 from dask_strata.learning.data.features import TEXT
 from dask_strata.learning.data.labels import ClassWeight
+from dask_strata.learning.data.rows import Rows
 from dask_strata.learning.model.checkpoints import CheckpointFolder, model_path
 from dask_strata.learning.model.fitted import Model
 from dask_strata.learning.train.contracts import TrainingPlan
@@ -32,6 +33,9 @@ from dask_strata.pipelines.estimators.fitted import check_fitted
 from dask_strata.pipelines.progress import in_notebook
 from dask_strata.pipelines.views.hook import HtmlView
 from dask_strata.sketches.cpu.backend import compile_kernels
+
+if TYPE_CHECKING:
+    from dask_strata.learning.model.scoring import Scorer
 
 _MOST_SHARDS = 1024
 
@@ -69,6 +73,8 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
         >>> len(ShardedClassifier(max_epochs=3).fit(data, "kind").embed(data))
         64
         """
+        if one := self._one_row(data):
+            return one[0].embeddings(one[1])
         rows = self._matched(data)
         return prediction.embeddings(self._model, rows.feed, rows.layout, lazy=is_lazy(data))
 
@@ -212,6 +218,15 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
         check_fitted(self)
         features = self._model.encoder.features
         return labelled.matched(features, data, *roles, also=also, owner=type(self).__name__)
+
+    def _one_row(self, data: Any) -> tuple["Scorer", Rows] | None:
+        """A single row in memory, ready to score here. A graph would take several times longer."""
+        check_fitted(self)
+        if type(data) not in (pd.DataFrame, np.ndarray) or data.ndim != 2 or len(data) != 1:
+            return None
+        if run.current_client() is not None or run.device_setting() == "cuda":
+            return None
+        return self._model.prepare_one(data)
 
     def _labelled(self, data: Any, y: Any, sample_weight: Any) -> Labelled:
         if y is None:

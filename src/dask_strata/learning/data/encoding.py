@@ -19,7 +19,7 @@ from dask_strata.partition import Partition
 from dask_strata.sketches.transforms.scale import RankScale
 
 #: A categorical column's codes: missing, rare or unseen, and then one for each category.
-_MISSING, _POOLED, _FIRST_CATEGORY = range(3)
+MISSING, POOLED, FIRST_CATEGORY = range(3)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ class Encoder:
         return Shape(
             len(self.classes),
             tuple(self.scale.n_knots.tolist()),
-            tuple(_FIRST_CATEGORY + len(own) for own in self.categories),
+            tuple(FIRST_CATEGORY + len(own) for own in self.categories),
             len(self.sparse_units) + sum(own.width for own in self.terms),
             bin_means=tuple(self.target.means.tolist()) if self.target else (),
             bin_shares=tuple(self.target.shares.tolist()) if self.target else (),
@@ -81,14 +81,14 @@ class Encoder:
         return np.ascontiguousarray(ranks.T)
 
     def _categories(self, partition: Partition, layout: FeatureLayout) -> NDArray[np.int32]:
-        encoded = np.full((partition.n_rows, len(self.categories)), _MISSING, np.int32)
+        encoded = np.full((partition.n_rows, len(self.categories)), MISSING, np.int32)
         names = self.features.of_kind(CATEGORICAL)
         for place, (codes, values) in layout.categorical(partition, names):
             vocabulary.check_comparable(self.categories[place], values, names[place])
             found = vocabulary.look_up(self.categories[place], values)
-            known = np.where(found < 0, _POOLED, _FIRST_CATEGORY + found)
+            known = np.where(found < 0, POOLED, FIRST_CATEGORY + found)
             # A missing value's code of -1 picks the last item.
-            encoded[:, place] = np.append(known, _MISSING)[codes]
+            encoded[:, place] = np.append(known, MISSING)[codes]
         return encoded
 
     def _entries(self, partition: Partition, layout: FeatureLayout) -> csr_array | None:

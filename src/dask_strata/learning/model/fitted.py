@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -20,6 +21,7 @@ from dask_strata.errors import TooLargeError
 from dask_strata.extras import require
 from dask_strata.learning.data.encoding import Encoder
 from dask_strata.learning.data.features import FeatureLayout
+from dask_strata.learning.data.one_row import RowEncoder
 from dask_strata.learning.data.rows import Rows
 from dask_strata.learning.model import stored
 from dask_strata.learning.model.snapshot import Snapshot
@@ -81,12 +83,31 @@ class Model:
             release_gpu_memory()
         return Scorer(self.snapshot, partition.device), rows
 
+    def prepare_one(self, data: Any) -> tuple["Scorer", Rows] | None:
+        """Like `prepare` on the CPU, for a frame or array of one row that `RowEncoder` takes."""
+        if (ready := _ready.get(self)) is None:
+            require("torch")
+            from dask_strata.learning.model.scoring import Scorer
+
+            ready = _ready[self] = Scorer(self.snapshot), RowEncoder(self.encoder)
+        row = ready[1].encode(data)
+        return None if row is None else (ready[0], row)
+
+
+#: Kept beside the models, so that it is neither pickled nor copied with them.
+_ready: WeakKeyDictionary[Model, tuple["Scorer", RowEncoder]] = WeakKeyDictionary()
+
 
 def top_k(
     partition: Partition, model: Model, layout: FeatureLayout, k: int
 ) -> tuple[NDArray[Any], NDArray[np.float32]]:
     """The likeliest labels and their probabilities, each rows x k."""
-    scorer, rows = model.prepare(partition, layout)
+    return top_k_of(model, *model.prepare(partition, layout), k)
+
+
+def top_k_of(
+    model: Model, scorer: "Scorer", rows: Rows, k: int
+) -> tuple[NDArray[Any], NDArray[np.float32]]:
     numbers, chances = scorer.top_k(rows, k)
     labels = model.encoder.classes.take(numbers.ravel()).to_numpy()
     return labels.reshape(numbers.shape), chances

@@ -1,6 +1,7 @@
 """What one task does with a fitted regressor and a partition."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -8,19 +9,26 @@ import pandas as pd
 from dask_strata.columns.ragged import Floats
 from dask_strata.device import to_host
 from dask_strata.learning.data.features import FeatureLayout
+from dask_strata.learning.data.rows import Rows
 from dask_strata.learning.data.target import read_target
 from dask_strata.learning.model.fitted import Model
 from dask_strata.learning.model.residuals import PINBALL_AT, Residuals
 from dask_strata.partition import Partition
+
+if TYPE_CHECKING:
+    from dask_strata.learning.model.scoring import Scorer
 
 _ROWS_AT_ONCE = 16_384
 
 
 def estimates(partition: Partition, model: Model, layout: FeatureLayout, q: Floats) -> Floats:
     """For each row, its mean and then its quantiles."""
+    return estimates_of(model, *model.prepare(partition, replace(layout, label=None)), q)
+
+
+def estimates_of(model: Model, scorer: "Scorer", rows: Rows, q: Floats) -> Floats:
     bins = model.encoder.target
     assert bins is not None
-    scorer, rows = model.prepare(partition, replace(layout, label=None))
     found = np.empty((len(rows), 1 + len(q)))
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         block = np.arange(start, min(start + _ROWS_AT_ONCE, len(rows)))

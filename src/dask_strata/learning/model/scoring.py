@@ -4,8 +4,10 @@ The class weights are read one range at a time and dropped, so a model whose ran
 never whole in the process.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -24,6 +26,18 @@ from dask_strata.learning.train.state import CLASSES
 
 _ROWS_A_READING = 65_536
 _CLASSES_A_COPY = 65_536
+_FEW_CLASSES = 1024
+_T = TypeVar("_T")
+
+
+class _AsTheyAre:
+    """Leaves the threads alone."""
+
+    def adjusting(self, work: Iterable[_T]) -> Iterable[_T]:
+        return work
+
+
+_Threads = ThreadCount | _AsTheyAre
 
 
 class Scorer:
@@ -46,7 +60,7 @@ class Scorer:
         """Return each row's best classes and their probabilities, rows x min(k, classes)."""
         k = min(k, self._n_classes)
         classes, chances = np.empty((len(rows), k), np.int64), np.empty((len(rows), k), np.float32)
-        with ThreadCount() as threads:
+        with self._threads(rows) as threads:
             labels = self._tensor(np.zeros(len(rows), np.int64))
             for block, scores in self._scores(rows, labels, k, threads):
                 classes[block] = scores.classes.cpu().numpy()
@@ -57,7 +71,7 @@ class Scorer:
     def probabilities(self, rows: Rows, temperature: float = 1.0) -> NDArray[np.float32]:
         """Return rows x classes, from the scores divided by ``temperature``."""
         result = torch.empty(len(rows), self._n_classes)
-        with ThreadCount() as threads:
+        with self._threads(rows) as threads:
             for blocks in self._embedded(rows, threads):
                 for start, weights in self._class_weights():
                     for block, embeddings in threads.adjusting(blocks):
@@ -70,7 +84,7 @@ class Scorer:
     def embeddings(self, rows: Rows) -> NDArray[np.float32]:
         """Return the vectors that are scored against the classes, one a row."""
         result = torch.empty(len(rows), self._network.architecture.embedding)
-        with ThreadCount() as threads:
+        with self._threads(rows) as threads:
             for block, embeddings in chain.from_iterable(self._embedded(rows, threads)):
                 result[block] = embeddings.cpu()
         return result.numpy()
@@ -83,7 +97,7 @@ class Scorer:
         numbers = rows.labels.astype(np.int64)
         unseen, at = np.unique(numbers[numbers < 0], return_inverse=True)
         numbers[numbers < 0] = self._n_classes + at
-        with ThreadCount() as threads:
+        with self._threads(rows) as threads:
             labels = self._tensor(numbers)
             weights = self._tensor(np.ones(len(rows)) if rows.weights is None else rows.weights)
             counts = MetricCounts(self._n_classes, unseen, self._device)
@@ -91,8 +105,13 @@ class Scorer:
                 counts.add(scores, labels[block], weights[block])
             return counts.read()
 
+    def _threads(self, rows: Rows) -> AbstractContextManager[_Threads]:
+        """Setting the count takes longer than scoring one row does."""
+        is_tiny = len(rows) == 1 and self._n_classes <= _FEW_CLASSES
+        return nullcontext(_AsTheyAre()) if is_tiny else ThreadCount()
+
     def _scores(
-        self, rows: Rows, labels: Tensor, k: int, threads: ThreadCount
+        self, rows: Rows, labels: Tensor, k: int, threads: _Threads
     ) -> Iterator[tuple[slice, Scores]]:
         for blocks in self._embedded(rows, threads):
             scores = [Scores.none(len(embeddings), k, self._device) for _, embeddings in blocks]
@@ -101,7 +120,7 @@ class Scorer:
                     scores[i] = scores[i].including(embeddings, labels[block], weights, start)
             yield from zip((block for block, _ in blocks), scores, strict=True)
 
-    def _embedded(self, rows: Rows, threads: ThreadCount) -> Iterator[list[tuple[slice, Tensor]]]:
+    def _embedded(self, rows: Rows, threads: _Threads) -> Iterator[list[tuple[slice, Tensor]]]:
         """Yield blocks of embeddings, as many together as share one reading of the classes."""
         for first in range(0, len(rows), _ROWS_A_READING):
             last = min(first + _ROWS_A_READING, len(rows))
