@@ -1,9 +1,11 @@
 """Our uses of what `distributed` does not promise to keep. A test names each one that breaks."""
 
+from collections.abc import Callable
 from typing import Any
 
 from distributed.system import MEMORY_LIMIT as MEMORY_LIMIT
 from distributed.worker import thread_state
+from tornado.web import RequestHandler
 
 
 def running_key() -> Any:
@@ -16,3 +18,20 @@ def is_cancelled(worker: Any, key: Any) -> bool:
     task = worker.state.tasks.get(key)
     closing = worker.status.name in ("closing", "closed", "failed")
     return closing or task is None or task.state not in ("executing", "long-running")
+
+
+def add_dashboard_page(scheduler: Any, name: str, draw: Callable[[], str]) -> None:
+    """Serve `draw()` as a page that renews itself, with a tab. Call it on the scheduler."""
+    dashboards = [app for app in scheduler.http_application.applications if hasattr(app, "prefix")]
+    if not dashboards:
+        return
+    from distributed.dashboard.scheduler import template_variables
+
+    class Page(RequestHandler):
+        def get(self) -> None:
+            self.set_header("Refresh", "2")
+            self.write(draw())
+
+    if name not in (tabs := template_variables(scheduler)["pages"]):
+        scheduler.http_application.add_handlers(".*", [(f"{dashboards[0].prefix}/{name}", Page)])
+        tabs.insert(1, name)

@@ -341,6 +341,8 @@ class _Supervisor:
             facts["accuracy"] = None
         if progress["seconds_left"] is not None:
             facts["seconds_left"] = progress["seconds_left"]
+            if self._gang.bar is not None:
+                self._gang.bar.show(progress["seconds"], progress["seconds_left"])
         self._publish("train", **facts, shards=self._history["shards"])
 
     def _publish(self, stage: str, **facts: Any) -> None:

@@ -31,6 +31,7 @@ from dask_strata.pipelines.dataset import is_lazy
 from dask_strata.pipelines.estimators import diagnosis, labelled
 from dask_strata.pipelines.estimators.fitted import check_fitted
 from dask_strata.pipelines.progress import in_notebook
+from dask_strata.pipelines.views.dashboard import on_dashboard
 from dask_strata.pipelines.views.hook import HtmlView
 from dask_strata.sketches.cpu.backend import compile_kernels
 
@@ -150,7 +151,7 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
                 f"y={name!r}, or the model learns from the answer.",
                 stacklevel=3,
             )
-        with in_notebook():
+        with in_notebook(), on_dashboard():
             fitted = supervisor.fit(request, clock)
         model, history = self._calibrated(fitted.model, fitted.history), fitted.history
         history["seconds"] = clock.summary()
