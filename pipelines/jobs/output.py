@@ -4,7 +4,8 @@ A version is built in full beside the others, and then the link `current` is rep
 stops a run, `current` is a whole version, whose state describes exactly what it holds.
 
 Batches never change, and only runs read them. They lie beside the versions, so that a run does no
-work for those that stand.
+work for those that stand. For the same reason, a removed version's folder of codes is put by, and
+the next run changes only the links in it that differ.
 """
 
 import logging
@@ -38,6 +39,7 @@ class Output:
         self.current = folder / "current"
         self._home = folder / "versions"
         self._batches = folder / "batches"
+        self._spare_codes = self._batches / ".strata-codes"
         self.log = folder / "runs" / self.run
         if self.current.exists() and not self.current.is_symlink():
             raise OccupiedPathError(
@@ -82,7 +84,9 @@ class Output:
         finally:
             # An interrupt can fall just after the link has moved, so the link itself decides.
             if self.current.resolve() == (self._home / self.run).resolve():
-                self._remove([name for name in self._versions() if name not in (last, self.run)])
+                retired = [name for name in self._versions() if name not in (last, self.run)]
+                self._put_codes_by(retired)
+                self._remove(retired)
                 self._keep_batches(new_batches)
             else:
                 self._remove([self.run])
@@ -93,11 +97,32 @@ class Output:
         """Put a folder of the published version in the draft, without copying its bytes."""
         source, target = f"{self.previous}/{folder}", f"{self.draft}/{folder}"
         os.makedirs(target, exist_ok=True)
-        for entry in [entry for entry in os.scandir(source) if wanted(entry.name)]:
+        entries = {entry.name: entry for entry in os.scandir(source) if wanted(entry.name)}
+        for there in list(os.scandir(target)):
+            if there.name in entries and entries[there.name].inode() == there.inode():
+                del entries[there.name]
+            else:
+                os.unlink(there)
+        for entry in entries.values():
             if entry.is_dir():
                 self.carry(f"{folder}/{entry.name}")
             else:
                 _link(entry.path, f"{target}/{entry.name}")
+
+    def carry_codes(self, wanted: Callable[[str], bool]) -> None:
+        with suppress(FileNotFoundError):
+            self._spare_codes.rename(self.draft / "codes")
+        self.carry("codes", wanted)
+
+    def _put_codes_by(self, retired: Collection[str]) -> None:
+        atomic.remove(*atomic.located(self._spare_codes))
+        codes = self._home / max(retired, default=self.run) / "codes"
+        try:
+            # `carry` expects only files there.
+            if retired and codes.exists() and all(e.is_file() for e in list(os.scandir(codes))):
+                codes.rename(self._spare_codes)
+        except OSError as error:
+            logger.info("Could not put %s by: %s", codes, error)
 
     def carry_batches(self, names: Collection[str]) -> None:
         if self.batches != self._batches:

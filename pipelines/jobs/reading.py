@@ -1,5 +1,6 @@
 """A job's files as datasets, and the checks that they fit the earlier ones."""
 
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +28,9 @@ def job_files(job: JobSpec) -> list[File]:
     """Each file once, even if two sources name it."""
     files = list_files(job.sources, job.reader.get("format"), job.reader.get("storage_options"))
     local, results = [file for file in files if file.is_local], f"{job.output}/versions"
-    linked = any_within(local, results)
+    # Resolving is slow, and a file that is no link lies where the others of its folder do.
+    apart = {f.path if os.path.islink(f.path) else f.path.rpartition("/")[0]: f for f in local}
+    linked = any_within(list(apart.values()), results)
     for file in local:
         if atomic.is_within(file.path, job.output) or (linked and any_within([file], results)):
             raise InvalidValueError(

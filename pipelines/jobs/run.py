@@ -233,7 +233,7 @@ class Run:
         pending, codes, typical = list(self.unread), self.output.draft / "codes", []
         if self.frozen and (self.output.current / "codes").exists():
             kept = {batch.name for batch in self.plan.kept}
-            self.output.carry("codes", lambda name: name.partition("-")[0] in kept)
+            self.output.carry_codes(lambda name: name.partition("-")[0] in kept)
             if all(name.partition("-")[0] in kept for name in self.state.typical_codes):
                 typical = self.state.typical_codes
         else:

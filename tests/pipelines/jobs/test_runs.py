@@ -108,6 +108,21 @@ def test_bins_stay_frozen_until_a_refit(first_run):
     assert_output_matches_the_files()
 
 
+def test_codes_from_before_a_refit_never_come_back(first_run):
+    for number in range(3, 9):
+        write_day(number, day(number, shift=number))
+        run(*["--refit"] * (number == 5))
+        assert_output_matches_the_files()
+
+
+def test_codes_are_checked_against_every_earlier_type():
+    write_job()
+    for number, note in enumerate([None, "text", None, None]):
+        write_day(number, day(number).assign(id=note)), run()
+    write_day(9)
+    assert "'id'" in mistake("run", "job.yaml")
+
+
 def test_bins_outlast_a_time_without_their_stage(first_run):
     bins = contents("out/current/binner")
     write_job("[sketch]"), write_day(3, day(3, shift=1)), run()
