@@ -45,7 +45,10 @@ def breaches(record: Record) -> str:
             f"In {file_name(record, found)}{column}, check {found['check']!r}: {what(found)} "
             f"({value(found)}; {_WORDS[found['check']][2]} {limit(found)})."
         )
-    return " ".join(sentences + [f"And {more:,} more."] * (more > 0))
+    if more:
+        others = [name for name in drift["exceeded"] if all(name != n["column"] for n in named)]
+        sentences.append(f"And {more:,} more{f', also in {some(others)}' if others else ''}.")
+    return " ".join(sentences)
 
 
 def learning(record: Record) -> str | None:
