@@ -10,7 +10,7 @@ from dask.tokenize import tokenize
 
 from dask_strata.graphs import run
 from dask_strata.graphs.io.feeds import Feed
-from dask_strata.graphs.layers import FAN_IN, Layer, level, literal, stack, then
+from dask_strata.graphs.layers import FAN_IN, Layer, level, stack, then
 from dask_strata.partition import Partition
 from dask_strata.sketches.groups import merging
 from dask_strata.sketches.groups.leaf import Grouping, split
@@ -81,15 +81,17 @@ def _folded(pieces: Layer, n_ranges: int) -> Layer:
     """
     token, size = tokenize(pieces.name, n_ranges), pieces.size // n_ranges
 
-    def merges(name: str, inputs: list[list[Any]], below: list[Layer]) -> Layer:
-        calls = ((merging.combine, List(*refs), literal(n_ranges)) for refs in inputs)
+    def merges(name: str, inputs: list[list[Any]], below: list[Layer], last: bool) -> Layer:
+        calls = ((merging.combine, List(*refs), n_ranges, last) for refs in inputs)
         return stack(name, token, calls, below)
 
     def nodes(items: list[Any]) -> list[list[Any]]:
         starts = [(r * size, i) for r in range(n_ranges) for i in range(0, size, FAN_IN)]
         return [items[base + i : base + min(i + FAN_IN, size)] for base, i in starts]
 
-    layer = merges("sketch_merge_L1", nodes([*map(pieces.ref, range(pieces.size))]), [pieces])
+    layer = merges(
+        "sketch_merge_L1", nodes([*map(pieces.ref, range(pieces.size))]), [pieces], False
+    )
     number = 1
     while (size := layer.size // n_ranges) > 1:
         number, children, below = number + 1, nodes([*map(layer.ref, range(layer.size))]), layer
@@ -98,7 +100,12 @@ def _folded(pieces: Layer, n_ranges: int) -> Layer:
             inputs = [
                 [ref, *own[step : step + 1]] for ref, own in zip(folded, children, strict=True)
             ]
-            layer = merges(f"sketch_merge_L{number}_S{step}", inputs, [layer, below])
+            layer = merges(
+                f"sketch_merge_L{number}_S{step}",
+                inputs,
+                [layer, below],
+                step == min(FAN_IN, size) - 1,
+            )
             folded = [*map(layer.ref, range(layer.size))]
     return layer
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from dask_strata.columns.ragged import Flags, Ints, Ragged, offsets_of
 from dask_strata.sketches import merging
@@ -21,7 +22,7 @@ from dask_strata.sketches.kernels import Precision, Runs
 from dask_strata.sketches.summary import Summary
 
 #: So many values for each of 1/`eps` take about the room of a segment's entries. Counting has a
-#: cost for each entry, so until the last merge it waits for a few times as many.
+#: cost for each entry, so until the last merge of a node it waits for a few times as many.
 _VALUES_KEPT, _VALUES_WAITING = 10, 32
 
 
@@ -33,18 +34,12 @@ def united(summaries: Sequence[GroupSummary], n_quantiles: int, n_ranges: int = 
     # The hash makes the ranges nearly equal, so one of them tells of all.
     likely = n_ranges * max(n_groups - 6 * n_groups**0.5, 0)
     check_answers(max(n_groups, likely), max(len(each.names) for each in summaries), n_quantiles)
-    settings = merging.settings_of(summaries)
-    rule = merging.precision(settings["eps"], settings["leaves"])
-    return replace(_placed(summaries, found.groups(), found.keys, rule), by=by, **settings)
+    whole = _placed(summaries, found.groups(), found.keys)
+    return replace(whole, by=by, **merging.settings_of(summaries))
 
 
-def _placed(
-    summaries: Sequence[GroupSummary], groups: Ints, keys: KeyColumns, rule: Precision | None
-) -> GroupSummary:
-    """The summaries in one, whose groups have `keys`. `groups` has the new number of each group.
-
-    Entries are merged by `rule`. Without one, no two summaries share a group.
-    """
+def _placed(summaries: Sequence[GroupSummary], groups: Ints, keys: KeyColumns) -> GroupSummary:
+    """The summaries in one, whose groups have `keys`. `groups` has each group's new number."""
     names, types, columns = united_columns(summaries)
     summaries = [retyped(each, types[own]) for each, own in zip(summaries, columns, strict=True)]
     height, width = len(keys[0]), len(names)
@@ -58,12 +53,9 @@ def _placed(
     parts = list(zip(segments, summaries, strict=True))
     values = kernels.gather(width * height, [(at, each.values) for at, each in parts])
     if counted := [(at, each.entries) for at, each in parts if each.entries is not None]:
-        if rule is None:
-            entries = kernels.gather(width * height, counted)
-        else:
-            spread = [kernels.gather(width * height, [part]) for part in counted]
-            merging.check_totals(names, *(each.total for each in spread))
-            entries = merging.merged(spread, rule)
+        settings = merging.settings_of(summaries)
+        rule = merging.precision(settings["eps"], settings["leaves"])
+        entries = _merged(names, width * height, counted, rule)
     if any(each.n_groups and (each.counts or len(each.names) < width) for each in summaries):
         rows, count, present = (np.zeros(height * n, np.int64) for n in (1, width, width))
         for (at, each), own in zip(parts, places, strict=True):
@@ -78,10 +70,14 @@ def _placed(
     )  # fmt: skip
 
 
-def combine(summaries: Sequence[GroupSummary], n_ranges: int = 1) -> GroupSummary:
+def combine(
+    summaries: Sequence[GroupSummary], n_ranges: int = 1, last: bool = False
+) -> GroupSummary:
     """One summary of all their rows, in which segments of many values are counted."""
     whole = summaries[0] if len(summaries) == 1 else united(summaries, SKETCH_ANSWERS, n_ranges)
-    return counted(whole, whole.values.lengths > _VALUES_WAITING / whole.eps)
+    return counted(
+        whole, whole.values.lengths > (_VALUES_KEPT if last else _VALUES_WAITING) / whole.eps
+    )
 
 
 def counted(summary: GroupSummary, chosen: Flags) -> GroupSummary:
@@ -93,13 +89,11 @@ def counted(summary: GroupSummary, chosen: Flags) -> GroupSummary:
     kept, values = _only(~chosen, values), _only(chosen, values)
     rule = merging.precision(summary.eps, summary.leaves)
     entries: Summary = kernels.count(values, rule)
-    if (earlier := summary.entries) is not None:
-        merging.check_totals(summary.names, earlier.total, entries.total)
-        # No segment is pruned for the sake of another, which might have been in another range.
-        both, sides = (earlier.lengths > 0) & (entries.lengths > 0), (earlier, entries)
-        entries = merging.merged([_only(both, side) for side in sides], rule)
-        rest = [(np.where(both, -1, np.arange(len(both))), side) for side in sides]
-        entries = kernels.gather(len(both), [(np.arange(len(both)), entries), *rest])
+    if summary.entries is not None:
+        numbers = np.arange(len(values))
+        entries = _merged(
+            summary.names, len(values), [(numbers, summary.entries), (numbers, entries)], rule
+        )
     merging.check_totals(summary.names, entries.total)
     # Values of several partitions were summed as those of one.
     longest = int(values.lengths.max()) * summary.weighted
@@ -109,12 +103,38 @@ def counted(summary: GroupSummary, chosen: Flags) -> GroupSummary:
     )
 
 
-def _only(chosen: Flags, runs: Runs) -> Runs:
-    """With the other segments empty."""
-    if chosen[runs.lengths > 0].all():
+def _only(chosen: Flags, runs: Runs, positions: Ints | None = None) -> Runs:
+    """The runs at their `positions`, by default their own, in the `chosen` segments alone."""
+    numbers = np.arange(len(runs))
+    positions = numbers if positions is None else positions
+    moved = np.where(chosen[positions], positions, -1)
+    if len(chosen) == len(runs) and (moved == numbers)[runs.lengths > 0].all():
         return runs
-    positions = np.where(chosen, np.arange(len(runs)), -1)
-    return kernels_holding(runs).gather(len(runs), [(positions, runs)])
+    return kernels_holding(runs).gather(len(chosen), [(moved, runs)])
+
+
+def _merged(
+    names: pd.Index, size: int, parts: list[tuple[Ints, Summary]], rule: Precision
+) -> Summary:
+    """The entries of all parts at their positions among `size` segments.
+
+    Only those that several parts have are pruned. So no segment changes for the sake of another,
+    which might have been in another range.
+    """
+    kernels, holders = kernels_holding(parts[0][1]), np.zeros(size, np.int32)
+    for positions, entries in parts:
+        holders[positions] += entries.lengths > 0
+    if len(parts) == 1:
+        return _only(holders > 0, parts[0][1], parts[0][0])
+    if not (shared := holders > 1).any():
+        return kernels.gather(size, parts)
+    spread = [_only(shared, entries, positions) for positions, entries in parts]
+    merging.check_totals(names, *(each.total for each in spread))
+    merged = merging.merged(spread, rule)
+    rest = [(np.where(shared[positions], -1, positions), entries) for positions, entries in parts]
+    return (
+        kernels.gather(size, [(np.arange(size), merged), *rest]) if (holders == 1).any() else merged
+    )
 
 
 def settled(summary: GroupSummary) -> GroupSummary:
@@ -137,7 +157,7 @@ def joined(ranges: Sequence[GroupSummary]) -> GroupSummary:
     order, index = group_keys.sorted_index(by, keys)
     groups = np.empty_like(order)
     groups[order] = np.arange(len(order))
-    whole = _placed(ranges, groups, [column.take(order) for column in keys], None)
+    whole = _placed(ranges, groups, [column.take(order) for column in keys])
     whole = replace(whole, rounding=max(each.rounding for each in ranges))
     vars(whole)["index"] = index
     return whole
