@@ -35,3 +35,20 @@ def add_dashboard_page(scheduler: Any, name: str, draw: Callable[[], str]) -> No
     if name not in (tabs := template_variables(scheduler)["pages"]):
         scheduler.http_application.add_handlers(".*", [(f"{dashboards[0].prefix}/{name}", Page)])
         tabs.insert(1, name)
+
+
+def idle_workers_query() -> Callable[[Any], list[str] | None]:
+    # A nested function travels by value, so the scheduler need not have this release.
+    def idle_workers(dask_scheduler: Any) -> list[str] | None:
+        """The workers' statuses, if tasks are waiting and no worker can get on with them."""
+        workers = list(dask_scheduler.workers.values())
+        waiting = bool(dask_scheduler.unrunnable or dask_scheduler.queued)
+        for worker in workers:
+            # A paused worker finishes the task in hand, which may well free its memory.
+            in_hand = worker.executing.keys() - worker.long_running
+            if worker.status.name == "running" or in_hand:
+                return None
+            waiting |= len(worker.processing) > len(worker.long_running)
+        return [worker.status.name for worker in workers] if waiting else None
+
+    return idle_workers

@@ -5,7 +5,9 @@ import logging
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from importlib.util import find_spec
 from multiprocessing import resource_tracker
@@ -39,6 +41,8 @@ from dask_strata.pipelines.settings import read_settings
 logger = logging.getLogger(__name__)
 DEFAULT_FILE = "cluster.yaml"
 HOST = "127.0.0.1"
+#: How long a scheduler that has been reached may take to answer.
+ANSWER_SECONDS = 30.0
 
 
 class ClusterError(StrataError, ConnectionError):
@@ -197,7 +201,7 @@ def _join(profile: Scheduler, home: Path) -> Client:
     if profile.tls and not address.startswith(("tls://", "wss://")):
         raise InvalidValueError(f"The profile has tls, but {address} is not encrypted.")
     try:
-        client = Client(address, security=security, timeout=profile.timeout)
+        client = _connected(address, security, profile.timeout)
     except OSError as error:
         cause = error.__cause__ or error
         raise ClusterError(f"Cannot reach the scheduler at {address}: {cause}") from None
@@ -208,6 +212,23 @@ def _join(profile: Scheduler, home: Path) -> Client:
         client.close()
         raise ClusterError(f"The scheduler at {address} has too few workers. {error}") from None
     return client
+
+
+def _connected(address: str, security: Security, timeout: float) -> Client:
+    """Dask's timeout covers reaching a port, but not the answer of a scheduler that is frozen."""
+    made: Future[Client] = Future()
+
+    def connect() -> None:
+        try:
+            made.set_result(Client(address, security=security, timeout=timeout))
+        except BaseException as error:
+            made.set_exception(error)
+
+    threading.Thread(target=connect, name="strata-connect", daemon=True).start()
+    if not wait([made], timeout + ANSWER_SECONDS).done:
+        made.add_done_callback(lambda late: late.exception() or late.result().close())
+        raise TimeoutError(f"it did not answer within {timeout + ANSWER_SECONDS:g} s")
+    return made.result()
 
 
 def _address_in(path: Path) -> str:

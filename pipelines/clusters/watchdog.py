@@ -2,12 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager
 from contextvars import Context
 from time import monotonic
-from typing import Any
 
 import dask
 from dask.utils import parse_timedelta
@@ -15,6 +14,7 @@ from distributed import Client
 from distributed.comm import CommClosedError
 
 from dask_strata.errors import InvalidValueError
+from dask_strata.graphs.private_distributed import idle_workers_query
 from dask_strata.pipelines.clusters.connecting import ClusterError
 from dask_strata.pipelines.clusters.profiles import Profile, Scheduler
 
@@ -92,7 +92,7 @@ class Watchdog:
 
     async def _stall(self) -> str | None:
         try:
-            asked = self._client.run_on_scheduler(_idle_workers())
+            asked = self._client.run_on_scheduler(idle_workers_query())
             statuses = await asyncio.wait_for(asked, QUIET_SECONDS)
         except (OSError, TimeoutError):
             return f"The scheduler at {self._address} does not answer."
@@ -104,20 +104,3 @@ class Watchdog:
         if "paused" in statuses:
             return "Every worker is paused for lack of memory: raise memory_limit."
         return "The cluster has no running worker."
-
-
-def _idle_workers() -> Callable[[Any], list[str] | None]:
-    # A nested function travels by value, so the scheduler need not have this release.
-    def idle_workers(dask_scheduler: Any) -> list[str] | None:
-        """The workers' statuses, if tasks are waiting and no worker can get on with them."""
-        workers = list(dask_scheduler.workers.values())
-        waiting = bool(dask_scheduler.unrunnable or dask_scheduler.queued)
-        for worker in workers:
-            # A paused worker finishes the task in hand, which may well free its memory.
-            in_hand = worker.executing.keys() - worker.long_running
-            if worker.status.name == "running" or in_hand:
-                return None
-            waiting |= len(worker.processing) > len(worker.long_running)
-        return [worker.status.name for worker in workers] if waiting else None
-
-    return idle_workers

@@ -7,6 +7,7 @@ from pathlib import Path
 import dask
 import dask.array as da
 import dask.dataframe as dd
+import dask.threaded
 import pandas as pd
 import pytest
 from commands import contents, day, write_day
@@ -118,3 +119,10 @@ def test_a_url_is_guarded_too(tmp_path):
     day(1).to_parquet(f"{url}/a.parquet")
     with pytest.raises(ValueError, match=REFUSAL):
         ds.open_dataset(url).to_dask_dataframe().to_parquet(url, overwrite=True)
+
+
+def test_threaded_default_pool_pools_and_pools_lock():
+    """`graphs/run.py` resets them in a forked child."""
+    assert dask.threaded.get({"x": (abs, -1)}, "x") == 1
+    assert dask.threaded.default_pool is not None or dask.threaded.pools
+    assert not dask.threaded.pools_lock.locked()

@@ -1,10 +1,16 @@
 """Each test is named after the private interface of `distributed` that it needs."""
 
+import dask.base
 import psutil
 from distributed import Event, get_worker, secede
 from faults import eventually
 
-from dask_strata.graphs.private_distributed import MEMORY_LIMIT, is_cancelled, running_key
+from dask_strata.graphs.private_distributed import (
+    MEMORY_LIMIT,
+    idle_workers_query,
+    is_cancelled,
+    running_key,
+)
 
 
 def test_system_memory_limit():
@@ -41,3 +47,20 @@ def test_diagnostics_nvml():
 
     assert nvml.device_get_count() >= 0
     assert callable(nvml.one_time)
+
+
+def test_scheduler_unrunnable_queued_and_worker_state(client):
+    def attributes(dask_scheduler):
+        worker = next(iter(dask_scheduler.workers.values()))
+        sizes = dask_scheduler.unrunnable, dask_scheduler.queued, worker.processing
+        return [len(each) for each in (*sizes, worker.executing.keys() - worker.long_running)]
+
+    assert len(client.run_on_scheduler(attributes)) == 4
+    assert client.run_on_scheduler(idle_workers_query()) is None
+
+
+def test_get_scheduler_returns_the_clients_get(client):
+    """`graphs/watching.py` replaces it on one client."""
+    client.get = replaced = lambda *args, **options: None
+    assert dask.base.get_scheduler() is replaced
+    del client.get

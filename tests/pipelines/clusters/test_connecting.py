@@ -200,3 +200,13 @@ def test_tls():
             ds.connect(profile="clear")
         with pytest.raises(ValueError, match="needs a profile with tls"):
             ds.connect(address)
+
+
+def test_a_scheduler_that_never_answers_is_given_up(monkeypatch):
+    monkeypatch.setattr(clusters, "ANSWER_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as frozen:
+        write(
+            f'profiles: {{frozen: {{address: "127.0.0.1:{frozen.getsockname()[1]}", timeout: 1}}}}'
+        )
+        with pytest.raises(ds.StrataError, match="did not answer within"):
+            ds.connect(profile="frozen")
