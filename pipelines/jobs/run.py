@@ -251,17 +251,19 @@ class Run:
         job, draft = self.job, self.output.draft
         if not job.stages.train:
             return
-        from dask_strata.pipelines.estimators.classifier import ShardedClassifier, prediction_frame
+        from dask_strata.pipelines.estimators.tasks import learner_for, results_frame
 
         with self._stage("train"):
-            data = reading.with_roles(job, self.everything, job.label, job.weights)
-            model = ShardedClassifier(**job.stages.train.model_dump())
-            model.fit(data, job.label, sample_weight=job.weights).save(draft / "model")
+            settings = job.stages.train.model_dump()
+            groups = settings.pop("groups")
+            data = reading.with_roles(job, self.everything, job.label, job.weights, groups)
+            model = learner_for(**settings)
+            model.fit(data, job.label, job.weights, groups=groups).save(draft / "model")
         self.record["training"] = {**model_summary(model), "curve": model.history_["curve"]}
-        if job.stages.predict:
+        if stage := job.stages.predict:
             with self._stage("predict"):
-                frame = prediction_frame(
-                    model, self.everything, keep=job.keep, k=job.stages.predict.top_k
+                frame = results_frame(
+                    model, self.everything, job.keep, stage.top_k, stage.quantiles
                 )
                 write_parts(feed_for(frame), str(draft / "predictions"))
 

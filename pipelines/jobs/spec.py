@@ -71,10 +71,14 @@ class TrainStage(Section):
     max_epochs: int | None = Field(default=None, ge=1)
     random_state: int = Field(default=0, ge=0)
     text_columns: Texts | None = None
+    task: Literal["classification", "regression"] = "classification"
+    groups: Text | None = None
+    class_weight: Literal["balanced"] | None = None
 
 
 class PredictStage(Section):
     top_k: int = Field(default=1, ge=1)
+    quantiles: list[Annotated[float, Field(ge=0, le=1)]] = Field(default_factory=list)
 
 
 class Stages(Section):
@@ -123,6 +127,14 @@ class JobSpec(Section):
             raise ValueError("The train stage needs a label.")
         if self.stages.predict and not self.stages.train:
             raise ValueError("The predict stage needs the train stage.")
+        if train := self.stages.train:
+            predict, regression = self.stages.predict or PredictStage(), train.task == "regression"
+            if regression and (train.class_weight or predict.top_k != 1):
+                raise ValueError("class_weight and top_k are for classes, not task: regression.")
+            if predict.quantiles and not regression:
+                raise ValueError("quantiles needs task: regression in the train stage.")
+            if train.groups is not None and train.groups not in self.keep:
+                raise ValueError(f"groups is no feature, so name {train.groups!r} in keep too.")
         if self.label is not None and self.label == self.weights:
             raise ValueError("label and weights name the same column.")
         if both := set(self.columns or ()) & set(self.carried):
@@ -155,6 +167,8 @@ class JobSpec(Section):
             # Settings that a stored state may not know of count only where they are used.
             always = train.model_dump(include={"time_limit", "max_epochs", "random_state"})
             stages["train"] = always | train.model_dump(exclude_defaults=True)
+        if (predict := self.stages.predict) and not predict.quantiles:
+            stages["predict"] = predict.model_dump(exclude={"quantiles"})
         return _digest(stages)
 
     def public(self) -> dict[str, Any]:
