@@ -19,7 +19,7 @@ from dask_strata.columns.ragged import offsets_of
 from dask_strata.columns.types import Types
 from dask_strata.drift.gate import Gate, Judgement
 from dask_strata.drift.measures import Measures, files_remembered, measure
-from dask_strata.drift.profile import Inventory, Profile
+from dask_strata.drift.profile import DataProfile, Inventory
 from dask_strata.graphs import run
 from dask_strata.graphs.io.feeds import Feed, SourceFeed
 from dask_strata.graphs.layers import FAN_IN, Layer, constant, literal, stack, tree
@@ -54,14 +54,14 @@ class Watched:
         feed = feed.as_dictionaries(self.names[len(self.declared) :]).select(chosen)
         return feed.map("sketch_leaf", _leaf, self, in_order=True)
 
-    def nothing(self) -> Profile:
+    def nothing(self) -> DataProfile:
         """The profile of no rows."""
         none = np.zeros(len(self.names), np.int64)
         summary = TableSummary.empty(self.eps, nonzero=self.nonzero)
-        return Profile(summary, Inventory(self.names, none, none, {}, 0.0))
+        return DataProfile(summary, Inventory(self.names, none, none, {}, 0.0))
 
 
-def _leaf(partition: Partition, watched: Watched) -> Profile:
+def _leaf(partition: Partition, watched: Watched) -> DataProfile:
     names, declared, weights = watched.names, watched.declared, None
     if watched.weights is not None:
         weights = read_weights(partition, len(names), watched.weights)
@@ -69,35 +69,38 @@ def _leaf(partition: Partition, watched: Watched) -> Profile:
         partition, names[: len(declared)], declared, watched.eps, weights=weights,
         nonzero=watched.nonzero,
     )  # fmt: skip
-    return Profile(summary, Inventory.of(partition, names, summary, weights))
+    return DataProfile(summary, Inventory.of(partition, names, summary, weights))
 
 
-def profile_of(feed: Feed, watched: Watched) -> Profile:
-    [profile] = run.compute(tree(watched.leaves(feed), "sketch_merge", Profile.merged))
-    assert isinstance(profile, Profile)
+def profile_of(feed: Feed, watched: Watched) -> DataProfile:
+    [profile] = run.compute(tree(watched.leaves(feed), "sketch_merge", DataProfile.merged))
+    assert isinstance(profile, DataProfile)
     return profile
 
 
-def judged(feed: Feed, watched: Watched, gate: Gate) -> tuple[Profile, Judgement]:
+def judged(feed: Feed, watched: Watched, gate: Gate) -> tuple[DataProfile, Judgement]:
     """The profile of all the files, and what the gate finds in each."""
     names = [file.name for file in feed.files]
     files, token = _by_file(feed, watched, names), uuid.uuid4().hex
     shared = constant("drift_gate", token, gate)
     calls = ((Gate.judge, shared.ref(), files.ref(i + 1), literal(n)) for i, n in enumerate(names))
     each = stack("drift_judge", token, calls, [shared, files])
-    roots = tree(files, "sketch_merge", Profile.merged), tree(each, "drift_join", Judgement.joined)
+    roots = (
+        tree(files, "sketch_merge", DataProfile.merged),
+        tree(each, "drift_join", Judgement.joined),
+    )
     [[profile, judgement]] = run.compute(_gathered(token, [root.ref() for root in roots], roots))
     return profile, judgement
 
 
-def learnt(feed: Feed, watched: Watched) -> tuple[Profile, Measures]:
+def learnt(feed: Feed, watched: Watched) -> tuple[DataProfile, Measures]:
     """The profile of all the files, and the last ones' measures as if they had come one by one."""
     names = [file.name for file in feed.files][-files_remembered(len(watched.names)) :]
     files, token = _by_file(feed, watched, names), uuid.uuid4().hex
     # Task i has the profile of all that comes before the i-th name.
     so_far = [files.ref(), *(TaskRef((f"sketch_merge-{token}", i)) for i in range(len(names)))]
     steps = list(zip(so_far, map(files.ref, range(1, files.size)), strict=False))
-    merges = stack("sketch_merge", token, ((Profile.merged, List(*s)) for s in steps), [files])
+    merges = stack("sketch_merge", token, ((DataProfile.merged, List(*s)) for s in steps), [files])
     # The very first file has nothing to differ from.
     pairs = steps[len(names) == len(feed.files) :]
     calls = [(Measures.empty,), *((measure, file, earlier) for earlier, file in pairs)]
@@ -132,12 +135,12 @@ def _by_file(feed: Feed, watched: Watched, names: Sequence[str]) -> Layer:
         for own in (own for own in inputs if len(own) > FAN_IN):
             first = len(calls)
             calls += [
-                (Profile.merged, List(*own[i : i + FAN_IN])) for i in range(0, len(own), FAN_IN)
+                (DataProfile.merged, List(*own[i : i + FAN_IN])) for i in range(0, len(own), FAN_IN)
             ]
             own[:] = [TaskRef((f"{stage}-{token}", i)) for i in range(first, len(calls))]
         below.append(stack(stage, token, calls, below[-1:]))
     # A filter may leave nothing of a file to read.
-    last = ((Profile.merged, List(*own)) if own else (watched.nothing,) for own in inputs)
+    last = ((DataProfile.merged, List(*own)) if own else (watched.nothing,) for own in inputs)
     return stack("sketch_file", token, last, below)
 
 

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from dask_strata.drift.profile import Inventory, Profile
+from dask_strata.drift.profile import DataProfile, Inventory
 from dask_strata.index.row_features import RowFeatureIndex
 from dask_strata.pipelines.sketching import Sketch, narrowed, summary_in
 
@@ -21,10 +21,12 @@ class Counts:
     inventory: Inventory
     #: The sketch by group, if the job has `by`.
     groups: Sketch | None
+    #: The sketch of the features and the label, if that is the target of a regression.
+    with_target: Sketch | None
 
     @property
-    def profile(self) -> Profile:
-        return Profile(summary_in(self.sketch), self.inventory)
+    def profile(self) -> DataProfile:
+        return DataProfile(summary_in(self.with_target or self.sketch), self.inventory)
 
     @property
     def filled(self) -> pd.Index:
@@ -41,8 +43,9 @@ class Counts:
         text = self.unordered.append(other.unordered).difference(self.filled.append(other.filled))
         if (blank := both.columns.isin(text)).any():
             both = narrowed(both, both.columns[~blank])
-        groups = self.groups and other.groups and self.groups.merge(other.groups)
-        return Counts(both, index, Inventory.merged([self.inventory, other.inventory]), groups)
+        pairs = (self.groups, other.groups), (self.with_target, other.with_target)
+        others = (a and b and a.merge(b) for a, b in pairs)
+        return Counts(both, index, Inventory.merged([self.inventory, other.inventory]), *others)
 
     def save(self, folder: Path) -> None:
         for name, part in vars(self).items():
@@ -52,13 +55,16 @@ class Counts:
     @classmethod
     def load(cls, folder: Path) -> Self:
         sketch, index = Sketch.load(folder / "sketch"), RowFeatureIndex.load(folder / "index")
-        groups = Sketch.load(folder / "groups") if (folder / "groups").exists() else None
+        paths = folder / "groups", folder / "with_target"
+        others = [Sketch.load(path) if path.exists() else None for path in paths]
         if (folder / "inventory").exists():
-            return cls(sketch, index, Inventory.load(folder / "inventory"), groups)
+            return cls(sketch, index, Inventory.load(folder / "inventory"), *others)
         # Version 1 of the state knew only the sketched columns.
         held = index.value_counts().reindex(sketch.columns, fill_value=0).to_numpy(np.int64)
         filled = index.n_rows - sketch.missing.to_numpy(np.int64)
-        return cls(sketch, index, Inventory(sketch.columns, held, filled, {}, index.n_rows), groups)
+        return cls(
+            sketch, index, Inventory(sketch.columns, held, filled, {}, index.n_rows), *others
+        )
 
 
 def merged(counts: Iterable[Counts]) -> Counts | None:

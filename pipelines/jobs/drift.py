@@ -66,7 +66,7 @@ def check_names(stage: DriftStage, watched: Inventory) -> None:
 
 def drift_record(job: JobSpec, found: Comparison) -> dict[str, Any]:
     stage, judgement, earlier, new = job.stages.drift, found.judgement, found.earlier, found.new
-    ordered = distances(earlier.sketch, new.sketch)
+    ordered = distances(earlier.with_target or earlier.sketch, new.with_target or new.sketch)
     ordered = ordered.dropna().sort_values("distance", ascending=False, kind="stable")
     together = []
     if (limit := stage.max_distance) is not None and not stage.by_file:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from dask_strata import atomic
 from dask_strata.columns import widening
-from dask_strata.drift.profile import Profile
+from dask_strata.drift.profile import DataProfile
 from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
 from dask_strata.graphs.drift import Watched
 from dask_strata.pipelines.dataset import Dataset, feed_for, open_dataset
@@ -17,7 +17,7 @@ from dask_strata.pipelines.jobs.counts import Counts
 from dask_strata.pipelines.jobs.groups import key_names, sketch_by_group
 from dask_strata.pipelines.jobs.spec import JobSpec
 from dask_strata.pipelines.ordered import keep_ordered
-from dask_strata.pipelines.sketching import Sketch
+from dask_strata.pipelines.sketching import Sketch, narrowed
 from dask_strata.sources.files import File, any_within, list_files
 from dask_strata.sources.filters.conditions import Filter
 from dask_strata.sources.formats import Reader
@@ -66,12 +66,15 @@ def watched_in(job: JobSpec, data: Dataset) -> Watched:
     names = feed.schema.names
     chosen = (feed.schema.is_feature & ~names.isin(job.carried)) | (names == job.label)
     settings = {"eps": stage.eps, "nonzero": stage.nonzero}
-    return Watched.of(feed, names[chosen], job.label, job.weights, **settings)
+    classes = None if job.regresses else job.label
+    return Watched.of(feed, names[chosen], classes, job.weights, **settings)
 
 
-def counts_of(job: JobSpec, data: Dataset, profile: Profile) -> Counts:
+def counts_of(job: JobSpec, data: Dataset, profile: DataProfile) -> Counts:
     found = Sketch._of(keep_ordered(profile.summary, named=False))
-    return Counts(found, data.index, profile.inventory, sketch_by_group(job, data))
+    features = narrowed(found, found.columns[found.columns != job.label])
+    groups = sketch_by_group(job, data)
+    return Counts(features, data.index, profile.inventory, groups, found if job.regresses else None)
 
 
 def check_types(job: JobSpec, files: Sequence[File], earlier: Counts, new: Counts) -> None:

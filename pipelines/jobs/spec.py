@@ -148,6 +148,10 @@ class JobSpec(Section):
         """The columns that are read, but are no features."""
         return list(dict.fromkeys(filter(None, [*self.keep, self.label, self.weights])))
 
+    @property
+    def regresses(self) -> bool:
+        return bool(self.stages.train and self.stages.train.task == "regression")
+
     def not_features(self, names: Iterable[str]) -> list[str]:
         carried, chosen = set(self.carried), set(self.columns or ())
         return [name for name in names if name in carried or (chosen and name not in chosen)]
@@ -157,6 +161,7 @@ class JobSpec(Section):
         """Changes with any setting that makes the stored sketches useless."""
         reader = {key: value for key, value in self.reader.items() if key != "storage_options"}
         sketch = self.stages.sketch.model_dump(exclude_none=True)
+        sketch |= {"target": self.label} if self.regresses else {}
         return _digest([reader, self.columns, self.label, self.weights, self.keep, sketch])
 
     @property

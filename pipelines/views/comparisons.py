@@ -9,7 +9,7 @@ from markupsafe import Markup
 from dask_strata.drift.common import CommonValues, texts
 from dask_strata.drift.gate import Gate
 from dask_strata.drift.measures import Measures
-from dask_strata.drift.profile import Profile
+from dask_strata.drift.profile import DataProfile
 from dask_strata.pipelines.sketching import Sketch
 from dask_strata.pipelines.views.charts import Curve, Floats, chart, gallery
 from dask_strata.pipelines.views.distributions import distribution_charts
@@ -68,7 +68,9 @@ def common_chart(name: Hashable, series: Mapping[str, CommonValues]) -> Markup:
     )
 
 
-def value_charts(profiles: Mapping[str, Profile], names: Sequence[Hashable]) -> Iterator[Markup]:
+def value_charts(
+    profiles: Mapping[str, DataProfile], names: Sequence[Hashable]
+) -> Iterator[Markup]:
     """A gallery of the ordered columns among `names`, and one of the others."""
     sketches = {label: Sketch._of(own.summary) for label, own in profiles.items()}
     text = [n for n in names if any(n in own.inventory.common for own in profiles.values())]

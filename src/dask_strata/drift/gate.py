@@ -10,7 +10,7 @@ import pandas as pd
 from dask_strata.columns.ragged import Flags, Floats
 from dask_strata.drift.limits import LearntLimit, least_usual, usual_rows
 from dask_strata.drift.measures import DIFFERENCES, Measures, effective_counts, measure, surprise
-from dask_strata.drift.profile import Profile, by_names
+from dask_strata.drift.profile import DataProfile, by_names
 
 #: The most findings that are listed, and the most columns that are kept for drawing.
 MOST_FINDINGS, MOST_DRAWN = 1000, 24
@@ -59,12 +59,12 @@ class Judgement:
     #: The columns that have a breach, listed or not.
     breached: Sequence[Hashable] = ()
     #: For some columns of `findings`, the first finding and that column of its file.
-    examples: Mapping[Hashable, tuple[Finding, Profile]] = field(default_factory=dict)
+    examples: Mapping[Hashable, tuple[Finding, DataProfile]] = field(default_factory=dict)
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
         findings = sorted((found for part in parts for found in part.findings), key=_order)
-        examples: dict[Hashable, tuple[Finding, Profile]] = {}
+        examples: dict[Hashable, tuple[Finding, DataProfile]] = {}
         pairs = (pair for part in parts for pair in part.examples.values())
         for pair in sorted(pairs, key=lambda pair: pair[0].order):
             if len(examples) < MOST_DRAWN:
@@ -82,7 +82,7 @@ class Judgement:
 class Gate:
     """The earlier files, and the limits for a new one."""
 
-    def __init__(self, earlier: Profile, history: Measures, rules: Rules) -> None:
+    def __init__(self, earlier: DataProfile, history: Measures, rules: Rules) -> None:
         self.earlier, self.history, self.rules = earlier, history, rules
         self.names = names = earlier.inventory.names
         self.learnt = {name: LearntLimit.of(history, name, names) for name in DIFFERENCES}
@@ -94,11 +94,11 @@ class Gate:
             usual = least_usual(history, "filled", names)
             self.filled = np.where(np.isnan(usual), self.filled, usual)
 
-    def judge(self, file: Profile, name: str) -> Judgement:
+    def judge(self, file: DataProfile, name: str) -> Judgement:
         measures = measure(file, self.earlier)
         findings = sorted(self._findings(file, name, measures), key=_order)
         breaches = [found for found in findings if found.enforced]
-        examples: dict[Hashable, tuple[Finding, Profile]] = {}
+        examples: dict[Hashable, tuple[Finding, DataProfile]] = {}
         for found in findings:
             if found.column not in (None, *examples) and len(examples) < MOST_DRAWN:
                 examples[found.column] = found, file.only(pd.Index([found.column]))
@@ -106,7 +106,7 @@ class Gate:
         counts = len(findings), len(breaches)
         return Judgement(measures, findings[:MOST_FINDINGS], *counts, list(breached), examples)
 
-    def _findings(self, file: Profile, name: str, measures: Measures) -> Iterator[Finding]:
+    def _findings(self, file: DataProfile, name: str, measures: Measures) -> Iterator[Finding]:
         rules, n_rows, odds = self.rules, file.summary.n_rows, surprise(len(self.names))
         if self.rows and not self.rows[0] <= n_rows <= self.rows[1]:
             limit = self.rows[n_rows > self.rows[1]]

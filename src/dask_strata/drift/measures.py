@@ -15,7 +15,7 @@ from dask_strata import storage
 from dask_strata.columns import types
 from dask_strata.columns.ragged import Floats, Ints, Ragged
 from dask_strata.drift.common import CommonValues
-from dask_strata.drift.profile import Profile, by_names, united
+from dask_strata.drift.profile import DataProfile, by_names, united
 from dask_strata.partition import name_index
 from dask_strata.sketches.alignment import align
 from dask_strata.sketches.drift import ks_distance
@@ -87,7 +87,7 @@ def surprise(n_columns: int) -> float:
     return math.log(2 * max(n_columns, 1) / FALSE_ALARMS)
 
 
-def measure(file: Profile, earlier: Profile) -> Measures:
+def measure(file: DataProfile, earlier: DataProfile) -> Measures:
     """The measures of one file, for the columns of the earlier ones."""
     names, n_rows = earlier.inventory.names, file.summary.n_rows
     found = {figure: np.full(len(names), np.nan) for figure in FIGURES}
@@ -105,12 +105,14 @@ def measure(file: Profile, earlier: Profile) -> Measures:
     return Measures(names, np.array([n_rows]), figures)
 
 
-def effective_counts(profile: Profile, summary: TableSummary) -> Floats:
+def effective_counts(profile: DataProfile, summary: TableSummary) -> Floats:
     """How many values of equal weight would tell as much as those of the profile's `summary`."""
     return np.asarray(summary.count * (profile.inventory.effective_rows / max(summary.n_rows, 1)))
 
 
-def _ordered(file: Profile, earlier: Profile, odds: float) -> tuple[Ints, dict[str, Floats]]:
+def _ordered(
+    file: DataProfile, earlier: DataProfile, odds: float
+) -> tuple[Ints, dict[str, Floats]]:
     new, old = align([file.summary, earlier.summary])
     shared = np.flatnonzero(new.has_values & old.has_values)
     new, old = new.take(shared), old.take(shared)
@@ -136,7 +138,9 @@ def _ordered(file: Profile, earlier: Profile, odds: float) -> tuple[Ints, dict[s
     }
 
 
-def _unordered(file: Profile, earlier: Profile, odds: float) -> tuple[Ints, dict[str, Floats]]:
+def _unordered(
+    file: DataProfile, earlier: DataProfile, odds: float
+) -> tuple[Ints, dict[str, Floats]]:
     pairs = shared_common(file, earlier)
     rows = [_categories(new, old, odds) for new, old in pairs.values()]
     figures = "distance", "distance_chance", "unfamiliar", "unfamiliar_chance", "varied"
@@ -145,7 +149,7 @@ def _unordered(file: Profile, earlier: Profile, odds: float) -> tuple[Ints, dict
     return places, dict(zip(figures, columns, strict=True))
 
 
-def shared_common(new: Profile, earlier: Profile) -> dict[object, tuple[CommonValues, ...]]:
+def shared_common(new: DataProfile, earlier: DataProfile) -> dict[object, tuple[CommonValues, ...]]:
     """The common values, new and earlier, of the columns where there is something to compare."""
     return {
         name: (own, old)

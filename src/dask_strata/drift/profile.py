@@ -108,7 +108,7 @@ class Inventory:
 
 
 @dataclass(frozen=True, eq=False)
-class Profile:
+class DataProfile:
     summary: TableSummary
     inventory: Inventory
 

@@ -164,6 +164,16 @@ def test_a_few_heavy_rows_count_as_few():
     assert (drift["columns"]["x"]["distance"] > 0.3, drift["breaches"]) == (True, [])
 
 
+def test_the_target_of_a_regression_is_watched_as_a_number():
+    def priced(number, unit=1):
+        return day(number).assign(kind=day(number).x * unit)
+
+    write_day(1, priced(1)), write_job("[sketch]"), run()
+    write_day(2, priced(2, unit=100))
+    write_job("{drift: {max_distance: 0.3, action: refuse}, train: {task: regression}}")
+    assert found(run(code=3)) == {("day-2", "kind", "distance")}
+
+
 def test_a_lasting_change_is_learnt_once_it_is_accepted():
     start()
     for number in (20, 21):
