@@ -1,0 +1,91 @@
+"""Test error of `ShardedRegressor` with default settings and a time limit, beside LightGBM.
+
+    python benchmarks/regression.py [TASK ...] [--seconds 40] [--seeds 3]
+
+We fit once, from the training rows cut into 12 Parquet files, on two one-thread workers. LightGBM
+fits one model for the mean and one for each quantile, with a learning rate of 0.05 and its other
+defaults, each stopped early on a tenth of the rows. Ratios are ours to LightGBM's.
+"""
+
+import argparse
+import tempfile
+import time
+
+import lightgbm
+import numpy as np
+from accuracy import read
+from distributed import Client, LocalCluster
+from sklearn.metrics import mean_pinball_loss, root_mean_squared_error
+
+import dask_strata as ds
+
+Q = [0.1, 0.5, 0.9]
+NAMES = ["RMSE", *(f"pinball {q}" for q in Q), "coverage", "seconds"]
+
+
+def figures(target, means, quantiles, seconds):
+    low, _, high = quantiles
+    pinball = [mean_pinball_loss(target, own, alpha=q) for q, own in zip(Q, quantiles, strict=True)]
+    coverage = np.mean((low <= target) & (target <= high))
+    return np.array([root_mean_squared_error(target, means), *pinball, coverage, seconds])
+
+
+def ours(train, test, seconds, seed):
+    with tempfile.TemporaryDirectory() as folder:
+        for i, rows in enumerate(np.array_split(np.arange(len(train)), 12)):
+            train.iloc[rows].to_parquet(f"{folder}/part-{i:02}.parquet", index=False)
+        started = time.perf_counter()
+        model = ds.ShardedRegressor(time_limit=seconds, random_state=seed).fit(folder, "label")
+        took = time.perf_counter() - started
+    return figures(test["label"], model.predict(test), model.predict_quantiles(test, Q).T, took)
+
+
+def boosted(train, test):
+    inner = np.random.default_rng(0).random(len(train)) < 0.9
+    features, started = train.drop(columns="label"), time.perf_counter()
+
+    def predictions(**objective):
+        fitted, held_out = (
+            lightgbm.Dataset(features[rows], train["label"][rows]) for rows in (inner, ~inner)
+        )
+        model = lightgbm.train(
+            {"learning_rate": 0.05, "num_threads": 1, "verbose": -1, **objective},
+            fitted,
+            10_000,
+            valid_sets=[held_out],
+            callbacks=[lightgbm.early_stopping(50, verbose=False)],
+        )
+        return model.predict(test.drop(columns="label"))
+
+    means, quantiles = predictions(), [predictions(objective="quantile", alpha=q) for q in Q]
+    return figures(test["label"], means, quantiles, time.perf_counter() - started)
+
+
+def show(title, values):
+    cells = (f"{name} {value:.5g}" for name, value in zip(NAMES, values, strict=False))
+    print(f"  {title}:", ", ".join(cells), flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", default=["houses", "pol"])
+    parser.add_argument("--seconds", type=float, default=40)
+    parser.add_argument("--seeds", type=int, default=3)
+    options = parser.parse_args()
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster, Client(cluster):
+        for task in options.tasks:
+            print(task, flush=True)
+            train, test = read(task)
+            found = []
+            for seed in range(options.seeds):
+                found.append(ours(train, test, options.seconds, seed))
+                show(f"seed {seed}", found[-1])
+            mean, peer = np.mean(found, axis=0), boosted(train, test)
+            show("dask-strata", mean)
+            show("LightGBM", peer)
+            show("ratio", (mean / peer)[:4])
+
+
+if __name__ == "__main__":
+    main()
