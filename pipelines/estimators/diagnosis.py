@@ -15,6 +15,8 @@ History = Mapping[str, Any]
 _FEW_STEPS = 50
 #: A model has learnt something if its likelihood beats guessing by so much, in nats over all rows.
 _LEAST_GAIN = 4.0
+#: A loss below this share of a guess's is beyond chance.
+_FAR_BETTER = 0.8
 _FEWEST_AMOUNTS = 30
 _STAGES = {
     "start": "starting the workers and PyTorch",
@@ -94,7 +96,8 @@ def _guessing(encoder: Encoder, history: History) -> str | None:
     curve, guess = history["curve"], history["guess"]
     if not curve or (encoder.target is not None and len(encoder.classes) == 1):
         return None
-    validated = [record for record in curve if "validation_skill" in record]
+    # Validation rows that all have one label have a skill of 0, and can tell nothing.
+    validated = [record for record in curve if record.get("validation_skill")]
     if validated:
         best = max(validated, key=lambda record: record["validation_skill"])
         skill, rows = best["validation_skill"], "validation"
@@ -105,6 +108,9 @@ def _guessing(encoder: Encoder, history: History) -> str | None:
     if skill > min(_LEAST_GAIN / (n_rows * guess["loss"] or 1), 0.05):
         return None
     if encoder.target is not None:
+        # A group that is held out may be too uniform to show skill, and yet be well placed.
+        if best.get("validation_loss", 1) < _FAR_BETTER:
+            return None
         return f"on the {rows} rows, ignoring the features predicts the target about as well"
     if len(encoder.classes) == 1:
         return f"every row has the label {encoder.classes.tolist()[0]!r}"
@@ -118,7 +124,7 @@ def _other_cause(stop_reason: str, history: History) -> str:
     last = history["curve"][-1]
     if history["guess"]["loss"] == 0:
         return "Check that y is the right column, and that no filter or weight removes the others."
-    if "validation_skill" in last and last["loss"] < 0.8 * history["guess"]["loss"]:
+    if "validation_skill" in last and last["loss"] < _FAR_BETTER * history["guess"]["loss"]:
         return (
             "It fits its training rows, but nothing carries over to others. Likely the features "
             "only identify rows or groups, or the labels are not in the rows' order."

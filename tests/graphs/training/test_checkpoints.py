@@ -9,7 +9,7 @@ import faults
 import pytest
 from faults import blobs, injected
 
-from dask_strata import ShardedClassifier, StrataError
+from dask_strata import ShardedClassifier, ShardedRegressor, StrataError
 from dask_strata.graphs import events
 from dask_strata.graphs.training.deadline import Pace
 
@@ -17,10 +17,20 @@ TRAIN = blobs(1200).sample(frac=1, random_state=0, ignore_index=True)
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "checkpoint-unseeded-1"
 
 
-def fit(folder, data=TRAIN, npartitions=4, validation=None, **settings):
+def fit(
+    folder,
+    data=TRAIN,
+    npartitions=4,
+    validation=None,
+    groups=None,
+    estimator=ShardedClassifier,
+    **settings,
+):
     settings = {"time_limit": None, "max_epochs": 1, "random_state": None, **settings}
-    model = ShardedClassifier(checkpoint_dir=folder, **settings)
-    return model.fit(dd.from_pandas(data, npartitions), "label", validation=validation)
+    model = estimator(checkpoint_dir=folder, **settings)
+    return model.fit(
+        dd.from_pandas(data, npartitions), "label", validation=validation, groups=groups
+    )
 
 
 def cut_off(folder, **arguments):
@@ -42,10 +52,10 @@ def cut_off(folder, **arguments):
     return noted[0]
 
 
-def resumed(folder):
+def resumed(folder, **arguments):
     noted = []
     with injected(None, faults.note_validation_rows, noted):
-        assert fit(folder).history_["resumed_from"]
+        assert fit(folder, **arguments).history_["resumed_from"]
     return noted[0]
 
 
@@ -58,11 +68,28 @@ def test_without_a_seed_the_same_rows_are_held_out_and_other_splits_are_refused(
         ({"validation": 0}, "validation"),
         ({"validation": TRAIN}, "validation"),
         ({"random_state": 0}, "random_state"),
+        ({"class_weight": "balanced"}, "class_weight"),
+        ({"groups": TRAIN.index % 9}, "groups"),
     ]:
         with pytest.raises(StrataError, match=f"differs in its .*{cause}"):
             fit(tmp_path, **arguments)
     assert len(held_out) > 50
     assert resumed(tmp_path) == held_out
+
+
+def test_a_regressor_resumes_with_the_same_groups_held_out(tmp_path):
+    data = TRAIN.assign(label=TRAIN.x + TRAIN.y, shop=TRAIN.index % 40)
+    same = {"data": data, "groups": "shop", "estimator": ShardedRegressor}
+    held_out = cut_off(tmp_path, **same)
+    for change, cause in [
+        ({"estimator": ShardedClassifier}, "task"),
+        ({"data": data.assign(label=2 * data.label)}, "rows"),
+    ]:
+        with pytest.raises(StrataError, match=f"differs in its {cause}"):
+            fit(tmp_path, **{**same, **change})
+    assert len(held_out) > 50
+    assert resumed(tmp_path, **same) == held_out
+    assert ShardedRegressor.load(tmp_path).score(data, "label") > 0.8
 
 
 def test_a_fit_that_read_a_sample_keeps_its_share_when_it_resumes_on_all(tmp_path, monkeypatch):

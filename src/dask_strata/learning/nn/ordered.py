@@ -112,20 +112,19 @@ class OrderedCounts:
     def __init__(self, borders: Borders, own: Tensor, group: Group) -> None:
         self._borders, self._weights = borders, borders.all_weights(own, group)
         self._by_bin = torch.zeros_like(borders.values)
-        #: By temperature: the CRPS and the squared error.
-        self._sums = self._by_bin.new_zeros(len(_TEMPERATURES), 2)
-        self._loss = self._by_bin.new_zeros(())
+        #: By temperature: the CRPS, the squared error and the loss.
+        self._sums = self._by_bin.new_zeros(len(_TEMPERATURES), 3)
 
     def add(self, embeddings: Tensor, labels: Tensor, weights: Tensor) -> None:
         borders, scores, weights = self._borders, embeddings @ self._weights.T, weights.double()
         self._by_bin.index_add_(0, labels, weights)
-        self._loss += borders.losses(scores, labels).double() @ weights
         is_below = (borders.numbers >= labels[:, None]).float()
         for sums, temperature in zip(self._sums, _TEMPERATURES, strict=True):
             chances = (scores / temperature).softmax(1)
             crps = (chances.cumsum(1)[:, :-1] - is_below).square() @ borders.gaps
             errors = chances.double() @ borders.values - borders.values[labels]
-            sums.addmv_(torch.stack([crps.double(), errors.square()]), weights)
+            losses = borders.losses(scores / temperature, labels)
+            sums.addmv_(torch.stack([crps.double(), errors.square(), losses.double()]), weights)
 
     def squared_miss(self) -> float:
         """Return what ranks models: the CRPS at the best temperature."""
@@ -134,24 +133,24 @@ class OrderedCounts:
     def metrics(self) -> dict[str, float]:
         """Return the figures of a record. `skill` is the share of a guess's CRPS that is saved."""
         borders, total = self._borders, float(self._by_bin.sum())
-        crps, squares = (self._sums / total).T.tolist()
-        best = int(np.argmin(crps))
+        crps, squares, losses = (self._sums / total).T.tolist()
+        best = int(np.argmin(losses))
         below = self._by_bin.cumsum(0)[:-1] / total
         guessed = float((below * (1 - below)) @ borders.gaps.double())
         return {
-            "loss": float(self._loss) / total,
+            "loss": losses[best],
             "rmse": math.sqrt(squares[best]) * borders.unit,
-            "skill": 1 - crps[best] / guessed if guessed > 0 else 0.0,
-            "temperature": _best_temperature(crps, best),
+            "skill": 1 - min(crps) / guessed if guessed > 0 else 0.0,
+            "temperature": _best_temperature(losses, best),
         }
 
 
-def _best_temperature(crps: list[float], best: int) -> float:
+def _best_temperature(losses: list[float], best: int) -> float:
     """Return the lowest point of a parabola through the best of those tried and its neighbours."""
-    if max(crps) == min(crps):
+    if max(losses) == min(losses):
         return 1.0
-    if best in (0, len(crps) - 1):
+    if best in (0, len(losses) - 1):
         return float(_TEMPERATURES[best])
-    before, at, after = crps[best - 1 : best + 2]
+    before, at, after = losses[best - 1 : best + 2]
     shift = (before - after) / (before - 2 * at + after) / 2
     return float(_TEMPERATURES[best] * (_TEMPERATURES[1] / _TEMPERATURES[0]) ** shift)

@@ -117,10 +117,12 @@ def _architecture(shape: Shape, n_rows: int, width: int, embedding: int) -> Arch
     n_columns = len(shape.knots) + len(shape.n_codes)
     # The more classes share a few columns, the finer the borders between them.
     top_cycles = min(5 * math.sqrt(shape.n_classes), math.sqrt(n_rows))
+    # Waves help to learn an amount over a map, but on few rows they mostly learn its noise.
+    wavy = len(shape.knots) <= 5 and not (shape.bin_means and n_rows < 20_000)
     return Architecture(
         bins=48 if n_columns <= 512 else 4,
         feature_width=8 if n_columns <= 32 else 4 if n_columns <= 128 else 1,
-        waves=min(24, round(3 * math.log2(top_cycles))) if len(shape.knots) <= 5 else 0,
+        waves=min(24, round(3 * math.log2(top_cycles))) if wavy else 0,
         top_cycles=top_cycles,
         width=width,
         depth=2,

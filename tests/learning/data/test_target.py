@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+
+from dask_strata.learning.data.target import TargetBins, summarise_target
+from dask_strata.sketches import merging
+
+RNG = np.random.default_rng(0)
+N = 40_000
+TARGETS = {
+    "normal": RNG.normal(size=N),
+    "heavy": RNG.lognormal(0, 3, N),
+    "mostly zero": RNG.exponential(size=N) * (RNG.random(N) < 0.03),
+    "capped": RNG.normal(size=N).clip(max=1),
+    "counts": RNG.poisson(3, N).astype(float),
+    "vast": RNG.uniform(-1, 1, N) * 1e300,
+    "neighbouring floats": 1 + RNG.integers(600, size=N) * 2.0**-52,
+}
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_bins_keep_the_targets_mean_and_quantiles(name, weighted):
+    values = TARGETS[name]
+    weights = np.random.default_rng(1).integers(4, size=N).astype(float) if weighted else None
+    parts = [summarise_target(values[i::8], weights[i::8] if weighted else None) for i in range(8)]
+    bins = TargetBins.of(merging.combine(parts), N)
+    assert len(bins.means) < 300
+    assert np.array_equal(bins.numbers(bins.knots.T), [np.arange(len(bins.means))] * 9)
+    shares = np.bincount(bins.numbers(values), weights) / (weights.sum() if weighted else N)
+    assert np.abs(shares.cumsum() - bins.shares.cumsum()).max() < 1e-3
+
+    chances, q = shares[None].astype(np.float32), np.array([0.001, 0.1, 0.5, 0.9, 0.99])
+    mean = np.average(values / N, weights=weights) * N
+    spread = np.average(np.abs(values - mean) / N, weights=weights) * N
+    assert abs(bins.mean(chances)[0] - mean) <= 0.01 * spread + 4 * np.spacing(abs(mean))
+    low, high = (
+        np.quantile(values, q + by, weights=weights, method="inverted_cdf") for by in (-1e-3, 1e-3)
+    )
+    found = bins.quantiles(chances, q)[0]
+    assert ((low <= found) & (found <= high)).all()
