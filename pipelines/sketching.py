@@ -17,7 +17,9 @@ from dask_strata.graphs.layers import Layer, then
 from dask_strata.graphs.sketching import summary_graph
 from dask_strata.partition import Schema
 from dask_strata.pipelines.dataset import feed_for, open_dataset
+from dask_strata.pipelines.describing import described
 from dask_strata.pipelines.grouping import group_keys, grouped_columns
+from dask_strata.pipelines.histograms import histogram_of
 from dask_strata.pipelines.ordered import keep_ordered, ordered_columns
 from dask_strata.pipelines.roles import feature_names
 from dask_strata.pipelines.views.hook import HtmlView
@@ -253,6 +255,30 @@ class Sketch(HtmlView):
             shares, pd.Index(points) if pd.api.types.is_list_like(x) else x
         )
 
+    def describe(self, q: Any = (0.25, 0.5, 0.75)) -> pd.DataFrame:
+        """Each column's count, missing, min, quantiles, max and rank_error.
+
+        It is shaped like pandas' `describe`, or with `by` like `groupby(by).describe`. Without
+        `by`, a column that float64 would change, such as one of times, has the dtype `object`.
+        """
+        return described(self._summary, checked_quantiles(q))
+
+    def histogram(self, column: Hashable, bins: Any = 20) -> pd.DataFrame:
+        """A frame of each bin's `left` and `right` edge and `weight`, as in `numpy.histogram`.
+
+        A bin includes its left edge, and the last also its right. Each weight is within
+        `2 * rank_error * total_weight` of the truth. With `by`, all groups share the edges, and
+        the bin's number is the last level of the index.
+
+        Parameters
+        ----------
+        column : a column's name
+        bins : a number of equal bins from the lowest finite value to the highest, or rising edges
+            With a number, an infinity gets one more bin. Times, decimals and integers from 2**53
+            get edges of their own type, and fewer bins if it has too few values in that range.
+        """
+        return histogram_of(narrowed(self, [column])._summary, bins)
+
     @property
     def eps(self) -> float:
         return max(level.eps for level in self._levels)
@@ -305,11 +331,22 @@ class Sketch(HtmlView):
     def _by_segment(self, array: Any) -> pd.Series | pd.DataFrame:
         return self._summary.labels.numbers(array)
 
-    def plot(self, columns: Hashable | Iterable[Hashable] | None = None) -> Any:
-        """A matplotlib figure of the columns' distributions, each with its error band."""
+    def plot(
+        self, columns: Hashable | Iterable[Hashable] | None = None, *, kind: str | None = None
+    ) -> Any:
+        """A matplotlib figure, with a panel for each column.
+
+        Parameters
+        ----------
+        columns : up to 100 names, default the first 12
+        kind : "cdf", "histogram", "tail", or with `by` also "groups"
+            "cdf", the default, is the share at or below each value, in its error band. "tail" is
+            the same on a scale that spreads both ends. With `by`, those three show the largest
+            groups, and the default is "groups": the quantiles of all of them.
+        """
         from dask_strata.pipelines.views.plots import plot_sketch
 
-        return plot_sketch(self, columns)
+        return plot_sketch(self, columns, kind)
 
     def save(self, path: storage.PathLike) -> None:
         """Store the sketch as a folder, in place of an earlier sketch there."""

@@ -79,6 +79,8 @@ COLUMNS = _option("-c --columns", "NAMES", "Only these. Repeat it, or use commas
 WEIGHTS = _option("--weights", "COLUMN", "The column of the rows' weights.")
 LABEL = _option("--label", "COLUMN", "The column to predict.", required=True)
 KEEP = _option("--keep", "NAMES", "Columns to copy to the output unchanged.", multiple=True)
+BY = _option("--by", "KEY", "For each group: carrier, or time:1D. Repeatable.", multiple=True)
+TABLE = _option("-o --output table", "FILE", "Write the results to a new .csv or .parquet file.")
 NONZERO = _flag("--nonzero", "Leave out zeros.")
 
 _command(
@@ -87,9 +89,11 @@ _command(
     *FILES,
     _quantiles(multiple=True, default=["0,0.25,0.5,0.75,1"]),
     COLUMNS,
+    BY,
     WEIGHTS,
     _option("--eps", "SHARE", "The largest rank error allowed.", type=float, default=1e-3),
     NONZERO,
+    TABLE,
 )
 _command(
     "quantile",
@@ -97,6 +101,7 @@ _command(
     *FILES,
     _quantiles(multiple=True, default=["0.5"]),
     COLUMNS,
+    BY,
     WEIGHTS,
     _option(
         "--method",
@@ -105,6 +110,7 @@ _command(
         default="inverted_cdf",
     ),
     NONZERO,
+    TABLE,
 )
 _command(
     "bin",

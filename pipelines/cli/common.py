@@ -9,23 +9,29 @@ from dataclasses import dataclass
 from typing import Any
 
 import click
+import pandas as pd
 from rich.cells import cell_len
 
 from dask_strata import checks
 from dask_strata.errors import InvalidValueError
 from dask_strata.pipelines import progress
 from dask_strata.pipelines.cli.exits import leave
+from dask_strata.pipelines.cli.tables import check_table, write_table
 from dask_strata.pipelines.clusters.session import Session
-from dask_strata.pipelines.dataset import Dataset, open_dataset
+from dask_strata.pipelines.dataset import Dataset, feed_for, open_dataset
 from dask_strata.pipelines.plain import to_json, typed
-from dask_strata.pipelines.views.text import printable, shown
+from dask_strata.pipelines.views.text import counted, printable, shown
 from dask_strata.sources.filters.text import condition_of
+
+#: Where a table on the terminal stops.
+MOST_ROWS = 200
 
 
 @dataclass(frozen=True)
 class Result:
     """What a command found, for programs and for people. A `complaint` has an exit code."""
 
+    #: Or a function that gives them, if that is work which only JSON needs.
     facts: Any
     lines: Iterable[str]
     complaint: tuple[int, str] | None = None
@@ -38,11 +44,22 @@ def execute(command: Callable[..., Result], as_json: bool, arguments: dict[str, 
         if "files" in arguments:
             source = [arguments.pop(name) for name in ("files", "format", "filters", "options")]
             arguments["data"] = _open(*source)
+            if (table := arguments.get("table")) is not None:
+                check_table(table, source[0], feed_for(arguments["data"]).files)
             session.join()
         result = command(session, **arguments)
-    click.echo(to_json(result.facts) if as_json else "\n".join(map(printable, result.lines)))
+    if as_json:
+        click.echo(to_json(result.facts() if callable(result.facts) else result.facts))
+    else:
+        click.echo("\n".join(map(printable, result.lines)))
     if result.complaint:
         leave(*result.complaint)
+
+
+def written(path: str, table: pd.DataFrame) -> Result:
+    write_table(path, table)
+    facts = {"output": path, "rows": len(table)}
+    return Result(facts, [f"Wrote {counted(len(table), 'row')} to {path}."])
 
 
 class _WarningLines(logging.Handler):
@@ -110,12 +127,15 @@ def shares(given: Iterable[str]) -> list[float]:
     return [checks.number("-q", share, 0, 1) for share in dict.fromkeys(found)]
 
 
-def table_lines(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
-    """Aligned columns. Nothing wraps, so that each row stays one line for grep."""
+def table_lines(
+    header: Sequence[str], rows: Iterable[Sequence[object]], n_names: int = 1
+) -> Iterator[str]:
+    """Aligned columns, the first `n_names` to the left. Each row stays one line, for grep."""
     cells = [list(header), *([shown(cell) for cell in row] for row in rows)]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    for name, *rest in cells:
-        padded = (
-            " " * (w - cell_len(cell)) + cell for cell, w in zip(rest, widths[1:], strict=True)
+    for row in cells:
+        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        yield "  ".join(
+            cell + gap if i < n_names else gap + cell
+            for i, (cell, gap) in enumerate(zip(row, gaps, strict=True))
         )
-        yield "  ".join([name + " " * (widths[0] - cell_len(name)), *padded])

@@ -8,6 +8,7 @@ from markupsafe import Markup
 from numpy.typing import NDArray
 
 from dask_strata.pipelines.views.markup import tag
+from dask_strata.pipelines.views.ticks import round_ticks
 
 Floats = NDArray[np.float64]
 LEFT, RIGHT, TOP, BOTTOM = 42, 334, 18, 138
@@ -31,6 +32,7 @@ def chart(
     x_label: Callable[[float], str],
     y_label: Callable[[float], str],
     y_range: tuple[float, float] | None = None,
+    x_ticks: Callable[[float, float], Floats] = round_ticks,
 ) -> Markup:
     drawn = [curve for curve in curves if len(curve.x)]
     if not drawn:
@@ -42,7 +44,7 @@ def chart(
         across, up = _placed(x, x_range, LEFT, RIGHT), _placed(y, y_range, BOTTOM, TOP)
         return " ".join(f"{a:.1f},{b:.1f}" for a, b in zip(across, up, strict=True))
 
-    parts = _axes(x_range, y_range, x_label, y_label)
+    parts = _axes(x_range, y_range, x_ticks(*x_range), x_label, y_label)
     for curve in drawn:
         marks = [tag("polyline", points=points(curve.x, curve.y))]
         if len(curve.x) == 1:
@@ -65,17 +67,23 @@ def gallery(charts: Iterable[Markup]) -> Markup:
 def _axes(
     x_range: tuple[float, float],
     y_range: tuple[float, float],
+    x_ticks: Floats,
     x_label: Callable[[float], str],
     y_label: Callable[[float], str],
 ) -> list[Markup]:
-    parts = []
-    for share, anchor in ((0.0, "start"), (0.5, "middle"), (1.0, "end")):
-        x, y = (low * (1 - share) + high * share for low, high in (x_range, y_range))
-        across, up = LEFT + share * (RIGHT - LEFT), BOTTOM + share * (TOP - BOTTOM)
+    parts, y_ticks = [], round_ticks(*y_range)
+    for y, up in zip(y_ticks, _placed(y_ticks, y_range, BOTTOM, TOP).round(1), strict=True):
         parts += [
             tag("line", x1=LEFT, x2=RIGHT, y1=up, y2=up),
-            tag("text", y_label(y), x=LEFT - 4, y=up + 3, text_anchor="end"),
-            tag("text", x_label(x), x=across, y=BOTTOM + 14, text_anchor=anchor),
+            tag("text", y_label(y), x=LEFT - 4, y=f"{up + 3:.1f}", text_anchor="end"),
+        ]
+    for x, across in zip(x_ticks, _placed(x_ticks, x_range, LEFT, RIGHT).round(1), strict=True):
+        label = x_label(x)
+        # A character is about 6 wide, and the last label must not be cut off.
+        middle = min(across, RIGHT + 6 - 3 * len(label))
+        parts += [
+            tag("line", x1=across, x2=across, y1=TOP, y2=BOTTOM + 3),
+            tag("text", label, x=middle, y=BOTTOM + 14, text_anchor="middle"),
         ]
     return parts
 

@@ -1,17 +1,21 @@
 """A column's distribution as a curve, inside a band that is proven to hold the true one."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from markupsafe import Markup
 
-from dask_strata.pipelines.sketching import Sketch, narrowed
+from dask_strata.columns import types, values
+from dask_strata.pipelines.sketching import AnySummary, Sketch, narrowed
 from dask_strata.pipelines.views.charts import Curve, Floats, chart, gallery
 from dask_strata.pipelines.views.markup import table
-from dask_strata.pipelines.views.text import percent, shortened, shown
+from dask_strata.pipelines.views.text import percent, shortened, value_text
+from dask_strata.pipelines.views.ticks import round_ticks, time_ticks
+
+FIGURES = ["count", "missing", "min", "25%", "50%", "75%", "max", "rank error"]
+_UNITS = {"timestamp": "time", "date": "time", "duration": "duration", "time": "duration"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,47 +27,48 @@ class Distribution:
 
     def label(self, x: float) -> str:
         if self.unit == "time":
-            return str(np.datetime64(round(x), "s")).replace("T", " ")[:-3]
-        return shown(float(f"{x:.5g}")) + (" s" if self.unit == "duration" else "")
+            return str(np.datetime_as_string(np.datetime64(round(x), "s"), "auto")).replace(
+                "T", " "
+            )
+        return f"{x:.12g}" + (" s" if self.unit == "duration" else "")
+
+    def ticks(self, low: float, high: float) -> Floats:
+        if self.unit == "time":
+            return time_ticks(low, high)
+        # Long labels need more room.
+        return round_ticks(low, high, 5 if max(abs(low), abs(high)) < 1e6 else 3)
 
 
 def distributions(sketch: Sketch, names: Sequence[Hashable], shares: Floats) -> list[Distribution]:
-    """One for each of `names`, through the quantiles at the rising `shares`."""
-    chosen = narrowed(sketch, names)
-    quantiles = chosen.quantile(shares)
-    found = []
-    for position, error in enumerate(chosen.rank_error):
-        values, unit = _as_numbers(quantiles.iloc[:, position])
-        finite = np.abs(values) < 1e300  # No axis can span the largest floats.
-        x, q = values[finite], shares[finite]
+    """One for each of `names`, or for each of its groups, through the quantiles at `shares`."""
+    summary = narrowed(sketch, names)._summary
+    keys, errors = summary.quantiles(shares)
+    kinds, found = np.repeat(summary.types, summary.n_groups), []
+    for own, error, type_, known in zip(keys, errors, kinds, summary.has_values, strict=True):
+        numbers = on_axis(own, type_)
+        finite = ~np.isnan(numbers) & known
+        x, q, error = numbers[finite], shares[finite], error[finite]
         # Between two quantiles, the true share lies between theirs, give or take the error.
-        low, high = (np.repeat(side, 2).clip(0, 1) for side in (q[:-1] - error, q[1:] + error))
-        found.append(Distribution(Curve("", x, q, (np.repeat(x, 2)[1:-1], low, high)), unit))
+        low, high = (np.repeat(side, 2).clip(0, 1) for side in ((q - error)[:-1], (q + error)[1:]))
+        curve = Curve("", x, q, (np.repeat(x, 2)[1:-1], low, high))
+        found.append(Distribution(curve, unit_of(type_)))
     return found
 
 
-def _as_numbers(column: pd.Series) -> tuple[Floats, str]:
-    known = column.dropna()
-    sample: Any = known.iloc[0] if len(known) else 0
-    if hasattr(sample, "year"):
-        seconds = [_seconds(value) for value in known]
-        return pd.Series(seconds, known.index).reindex(column.index).to_numpy(), "time"
-    convert: Callable[[Any], float] = float
-    unit = "number"
-    if hasattr(sample, "total_seconds"):
-        convert, unit = type(sample).total_seconds, "duration"
-    elif hasattr(sample, "hour"):
-        convert, unit = _seconds_of_day, "duration"
-    return np.array([np.nan if pd.isna(v) else convert(v) for v in column], float), unit
+def unit_of(type_: str) -> str:
+    return _UNITS.get(types.family(type_), "number")
 
 
-def _seconds_of_day(time: Any) -> float:
-    return float(3600 * time.hour + 60 * time.minute + time.second + time.microsecond / 1e6)
-
-
-def _seconds(moment: Any) -> float:
-    """Seconds from 1970 to what the moment's own clock shows."""
-    return float(pd.Timestamp(moment).tz_localize(None).timestamp())
+def on_axis(keys: types.Keys, type_: str) -> Floats:
+    """Numbers, or seconds on the column's own clock. NaN is what no axis can span."""
+    if type_ == types.NULL:
+        return np.full(keys.shape, np.nan)
+    if unit_of(type_) == "number":
+        numbers = types.convert(types.raw_of(keys, type_), type_, "float64")
+        return np.where(np.abs(numbers) < 1e300, numbers, np.nan)
+    if types.parts(type_)[2]:
+        keys = values.decode(keys.ravel(), type_).tz_localize(None).asi8.reshape(keys.shape)
+    return np.asarray(keys * (types.step(type_) / 1e9))
 
 
 def distribution_charts(sketches: Mapping[str, Sketch], names: Sequence[Hashable]) -> Markup:
@@ -77,19 +82,26 @@ def distribution_charts(sketches: Mapping[str, Sketch], names: Sequence[Hashable
             curve = replace(found.curve, label=label, series=series)
             by_name[name].append(replace(found, curve=curve))
     return gallery(
-        chart(shortened(name), [d.curve for d in found], found[0].label, percent, (0, 1))
-        for name, found in by_name.items()
+        chart(shortened(name), [d.curve for d in own], own[0].label, percent, (0, 1), own[0].ticks)
+        for name, own in by_name.items()
     )
 
 
-def sketch_table(sketch: Sketch, most: int) -> Markup:
+def sketch_table(sketch: Sketch, most: int, hint: str = "") -> Markup:
     """The first columns' counts, quartiles and error."""
-    part = narrowed(sketch, sketch.columns[:most])
-    quartiles = part.quantile([0, 0.25, 0.5, 0.75, 1])
-    facts = zip(part.columns, part.dtypes, part.count, part.missing, part.rank_error, strict=True)
-    rows = (
-        (str(name), str(dtype), count, missing, *quartiles.iloc[:, i], percent(error))
-        for i, (name, dtype, count, missing, error) in enumerate(facts)
-    )
-    header = ["column", "type", "count", "missing", "min", "25%", "50%", "75%", "max", "rank error"]
-    return table(header, rows, len(sketch.columns) - most)
+    part = narrowed(sketch, sketch.columns[:most])._summary
+    named = zip(part.names, part.types, figure_rows(part), strict=True)
+    rows = ((str(name), type_, *figures) for name, type_, figures in named)
+    return table(["column", "type", *FIGURES], rows, len(sketch.columns) - most, hint)
+
+
+def figure_rows(summary: AnySummary) -> Iterator[list[object]]:
+    """The cells under `FIGURES`, for each segment."""
+    keys = summary.quantiles(np.linspace(0, 1, 5))[0]
+    kinds = np.repeat(summary.types, summary.n_groups)
+    counts = zip(summary.count, summary.missing, summary.rank_error, strict=True)
+    for own, type_, known, (count, missing, error) in zip(
+        keys, kinds, summary.has_values, counts, strict=True
+    ):
+        found = pd.Series(values.decode(own, type_)).array if known else [None] * len(own)
+        yield [count, missing, *map(value_text, found), percent(error)]

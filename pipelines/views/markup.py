@@ -19,14 +19,17 @@ def tag(name: str, /, *children: object, **attributes: object) -> Markup:
     return Markup(f"<{opening}>{inside}</{name}>")
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]], more: int = 0) -> Markup:
+def table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], more: int = 0, hint: str = ""
+) -> Markup:
     """A table whose first cells name their rows. `more` rows are left out, and it says so."""
     body = [
         tag("tr", tag("th", _cell(name), scope="row"), *(tag("td", _cell(cell)) for cell in cells))
         for name, *cells in rows
     ]
     if more > 0:
-        body.append(tag("tr", tag("td", f"and {more:,} more", colspan=len(header), class_="more")))
+        note = f"and {more:,} more{hint}"
+        body.append(tag("tr", tag("td", note, colspan=len(header), class_="more")))
     head = tag("tr", *(tag("th", title, scope="col") for title in header))
     return tag("div", tag("table", tag("thead", head), tag("tbody", *body)), class_="scroll")
 

@@ -1,4 +1,4 @@
-"""The HTML views of datasets, sketches and estimators. Their size does not grow with the data."""
+"""The HTML views of datasets, sketches and estimators. Long tables are cut, as pandas' are."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +8,9 @@ from markupsafe import Markup
 
 from dask_strata.pipelines.summaries import model_summary
 from dask_strata.pipelines.views.distributions import sketch_table
+from dask_strata.pipelines.views.groups import group_table
 from dask_strata.pipelines.views.markup import card, facts, table, tag
-from dask_strata.pipelines.views.text import percent, shown
+from dask_strata.pipelines.views.text import percent, shortened, value_text
 from dask_strata.pipelines.views.training import (
     history_charts,
     model_facts,
@@ -17,7 +18,8 @@ from dask_strata.pipelines.views.training import (
     shard_table,
 )
 
-MOST_ROWS = 12
+FEW_ROWS = 12
+_HINT = ". To see all, set pandas' option display.max_rows to None."
 
 
 def view(thing: Any) -> str:
@@ -25,10 +27,15 @@ def view(thing: Any) -> str:
     draw = next(_VIEWS[c.__name__] for c in type(thing).__mro__ if c.__name__ in _VIEWS)
     parts = []
     if hasattr(thing, "get_params"):
-        parts = [facts({k: v for k, v in thing.get_params().items() if v is not None})]
+        parts = [facts({k: value_text(v) for k, v in thing.get_params().items() if v is not None})]
     if parts and not any(name.endswith("_") for name in vars(thing)):
         return str(card(f"{type(thing).__name__} (not fitted)", *parts))
     return str(card(type(thing).__name__, *parts, *draw(thing)))
+
+
+def _rows_shown(n_rows: int) -> int:
+    most = pd.get_option("display.max_rows")
+    return n_rows if not most or n_rows <= most else min(FEW_ROWS, int(most))
 
 
 def _dataset(data: Any) -> list[Markup]:
@@ -37,31 +44,39 @@ def _dataset(data: Any) -> list[Markup]:
     # Counting the rows of a Dask collection would compute it.
     rows = {"rows": sum(counts)} if feed.source and (counts := feed.known_row_counts) else {}
     sizes = {**rows, "columns": len(schema), "partitions": data.npartitions}
-    first = zip(schema.names[:MOST_ROWS], schema.dtypes[:MOST_ROWS], strict=True)
+    most = _rows_shown(len(schema))
+    first = zip(schema.names[:most], schema.dtypes[:most], strict=True)
     listed = ((str(name), str(dtype)) for name, dtype in first)
     return [
         facts({**sizes, **({"storage": "sparse"} if schema.sparse else {})}),
-        table(["column", "type"], listed, len(schema) - MOST_ROWS),
+        table(["column", "type"], listed, len(schema) - most, _HINT),
     ]
 
 
 def _sketch(sketch: Any) -> list[Markup]:
     if not len(sketch.columns):
         return [facts({"columns": 0, "eps": sketch.eps})]
-    worst = percent(sketch.rank_error.max())
+    summary, width = sketch._summary, len(sketch.columns)
+    worst = percent(summary.rank_error.max(initial=0))
+    figures = {"columns": width, "eps": sketch.eps, "worst rank error": worst}
+    most = _rows_shown(width * summary.n_groups)
+    if not summary.by:
+        return [facts(figures), sketch_table(sketch, most, _HINT)]
+    by = ", ".join(shortened(key.name) for key in summary.by)
     return [
-        facts({"columns": len(sketch.columns), "eps": sketch.eps, "worst rank error": worst}),
-        sketch_table(sketch, MOST_ROWS),
+        facts({"by": by, "groups": summary.n_groups, **figures}),
+        group_table(summary, most, _HINT),
     ]
 
 
 def _binner(binner: Any) -> list[Markup]:
     width = len(binner.n_bins_)
-    first = zip(binner.n_bins_.iloc[:MOST_ROWS].items(), binner.bin_edges_, strict=False)
+    most = _rows_shown(width)
+    first = zip(binner.n_bins_.iloc[:most].items(), binner.bin_edges_, strict=False)
     rows = ((str(name), count, _few(edges)) for (name, count), edges in first)
     return [
         facts({"binned columns": width, "missing code": binner.missing_code_}),
-        tag("div", table(["column", "bins", "edges"], rows, width - MOST_ROWS), class_="edges"),
+        tag("div", table(["column", "bins", "edges"], rows, width - most, _HINT), class_="edges"),
     ]
 
 
@@ -74,7 +89,7 @@ def _few(values: Any) -> Markup:
     """The first three and the last three."""
     values = pd.Series(values).array  # pandas' times print better than NumPy's.
     ends = [*values[:3], "…", *values[-3:]] if len(values) > 7 else values
-    return Markup(" | ").join(map(shown, ends))
+    return Markup(" | ").join(map(value_text, ends))
 
 
 def _learner(model: Any) -> list[Markup]:

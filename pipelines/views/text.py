@@ -1,7 +1,7 @@
 """Values and users' text as they are shown, anywhere. What comes out holds no control character."""
 
 import math
-from datetime import timedelta
+from datetime import datetime, timedelta
 from numbers import Integral, Real
 
 LONGEST = 60
@@ -29,6 +29,18 @@ def shown(value: object) -> str:
             return "-"
         return f"{number:,.0f}" if 1e6 <= abs(number) < 1e15 else f"{number:,.6g}"
     return shortened(value)
+
+
+def value_text(value: object) -> str:
+    """A value of the data. It may be a year or an id, so its digits are not grouped."""
+    return shown(value).replace(",", "") if isinstance(value, Real) else shown(value)
+
+
+def key_text(key: object) -> str:
+    """A group's key, with all of its digits, since groups may differ in the last."""
+    if key is None or type(key).__name__ in ("NAType", "NaTType") or key != key:
+        return "(missing)"
+    return shortened(str(key).removesuffix(" 00:00:00") if isinstance(key, datetime) else key)
 
 
 def percent(share: float) -> str:

@@ -62,7 +62,7 @@ def test_describe(events):
             expected = np.quantile(events[name].dropna(), [0.1, 0.5, 1], method="inverted_cdf")
             assert (column["quantiles"], column["rank_error"]) == (list(expected), 0)
     lines = strata("describe", "events", "-c", "id").stdout.splitlines()
-    assert lines[2].split()[:4] == ["id", "int64", "0", "1,000,000"]
+    assert lines[2].split()[:4] == ["id", "int64", "0", "1000000"]
     assert len(lines) == 3
 
 

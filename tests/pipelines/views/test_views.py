@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import dask_strata as ds
-from dask_strata.pipelines.views.distributions import distributions
+from dask_strata.pipelines.views.distributions import distribution_charts, distributions
 
 HOSTILE = '<img src=x>$\\frac$"'
 
@@ -117,3 +117,60 @@ def test_a_model_plots_its_history(model):
     curve = model.history_["curve"]
     assert list(training.get_ydata()) == [point["loss"] for point in curve]
     assert list(validation.get_ydata()) == [point["validation_log_loss"] for point in curve]
+
+
+@pytest.mark.parametrize("kind", ["histogram", "tail"])
+def test_the_other_plots_take_every_kind_of_column(frame, kind):
+    figure = ds.sketch(frame).compute().plot(kind=kind)
+    figure.savefig(BytesIO(), dpi=20)
+    assert len(figure.axes) == len(frame.columns)
+
+
+@pytest.mark.parametrize("kind", ["cdf", "histogram", "tail"])
+def test_a_sentinel_does_not_flatten_a_plot(kind):
+    values = np.r_[np.random.default_rng(0).normal(size=900), [-9999] * 99, 1e12]
+    [panel] = ds.sketch(pd.DataFrame({"v": values})).compute().plot(kind=kind).axes
+    low, high = panel.get_xlim()
+    assert -6 < low < -2 < 2 < high < 6
+    assert ("lies beyond" if kind == "histogram" else "-9999") in panel.get_xlabel()
+
+
+@pytest.mark.parametrize("n_groups", [3, 200])
+def test_groups_have_a_table_and_plots(frame, n_groups):
+    keys = [f"{HOSTILE}{n % n_groups}" for n in range(400)]
+    sketch = ds.sketch(frame.assign(key=keys), by="key").compute()
+    html = sketch._repr_html_()
+    assert "img" not in Parsed(html).tags
+    assert f"{HOSTILE}1" in Parsed(html).texts
+    assert len(html) < 12_000
+    sketch.plot([HOSTILE, "when", "huge", "empty"]).savefig(BytesIO(), dpi=20)
+    figure = sketch.plot(HOSTILE, kind="histogram")
+    figure.savefig(BytesIO(), dpi=20)
+    assert len(figure.axes[0].patches) == min(n_groups, 8)
+
+
+def test_a_groups_median_is_where_the_plot_and_table_put_it():
+    frame = pd.DataFrame({"k": [2013, 2014] * 3, "v": [1, 10, 2, 20, 3, 30], "w": 0})
+    sketch = ds.sketch(frame, by="k").compute()
+    assert list(sketch.plot("v").axes[0].lines[0].get_xdata()) == [2, 20]
+    texts = Parsed(sketch._repr_html_()).texts
+    assert texts[-20:-10] == ["2014", "v", "3", "0", "10", "10", "20", "30", "30", "0%"]
+
+
+def test_views_can_show_all_columns_and_a_year_is_plain():
+    frame = pd.DataFrame({f"c{n}": [2013, 2014] for n in range(70)})
+    dataset, _, sketch, binner, _ = things(frame)
+    for thing in (dataset, sketch, binner):
+        assert "c69" not in Parsed(thing._repr_html_()).texts
+        with pd.option_context("display.max_rows", None):
+            assert "c69" in Parsed(thing._repr_html_()).texts
+        assert "2,01" not in thing._repr_html_()
+
+
+def test_charts_have_round_ticks():
+    frame = pd.DataFrame(
+        {"x": np.linspace(-3.7, 91.3, 400), "t": pd.date_range("2023-11-17", periods=400)}
+    )
+    texts = Parsed(distribution_charts({"": ds.sketch(frame).compute()}, ["x", "t"])).texts
+    expected = {"0", "20", "40", "60", "80", "2024-01-01", "2024-07-01"}
+    assert {text for text in texts if "%" not in text} == {"x", "t", *expected}
