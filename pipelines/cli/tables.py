@@ -36,7 +36,7 @@ def check_table(path: str, inputs: Sequence[str], files: Sequence[File]) -> None
 
 
 def write_table(path: str, frame: pd.DataFrame) -> None:
-    # A column of the data may have the name of one of ours, which come first.
+    # A column of the data may have the name of one of ours. The last keeps it.
     names: dict[str, None] = {}
     for name in map(str, reversed(frame.columns)):
         while name in names:

@@ -26,11 +26,7 @@ class Distribution:
     unit: str
 
     def label(self, x: float) -> str:
-        if self.unit == "time":
-            return str(np.datetime_as_string(np.datetime64(round(x), "s"), "auto")).replace(
-                "T", " "
-            )
-        return f"{x:.12g}" + (" s" if self.unit == "duration" else "")
+        return axis_label(x, self.unit)
 
     def ticks(self, low: float, high: float) -> Floats:
         if self.unit == "time":
@@ -53,6 +49,12 @@ def distributions(sketch: Sketch, names: Sequence[Hashable], shares: Floats) -> 
         curve = Curve("", x, q, (np.repeat(x, 2)[1:-1], low, high))
         found.append(Distribution(curve, unit_of(type_)))
     return found
+
+
+def axis_label(x: float, unit: str) -> str:
+    if unit == "time":
+        return str(np.datetime_as_string(np.datetime64(round(x), "s"), "auto")).replace("T", " ")
+    return f"{x:.12g}" + (" s" if unit == "duration" else "")
 
 
 def unit_of(type_: str) -> str:

@@ -11,7 +11,13 @@ from dask_strata.extras import require
 from dask_strata.pipelines.histograms import weights_up_to
 from dask_strata.pipelines.sketching import Sketch
 from dask_strata.pipelines.views.charts import Floats
-from dask_strata.pipelines.views.distributions import Distribution, distributions, on_axis, unit_of
+from dask_strata.pipelines.views.distributions import (
+    Distribution,
+    axis_label,
+    distributions,
+    on_axis,
+    unit_of,
+)
 from dask_strata.pipelines.views.groups import group_titles
 from dask_strata.pipelines.views.text import percent, shortened
 from dask_strata.pipelines.views.ticks import round_step
@@ -54,12 +60,17 @@ def _curves(panel: Any, found: list[Distribution]) -> None:
         panel.fill_between(_placed(x, unit), low, high, alpha=0.35, linewidth=0, color=f"C{number}")
         panel.plot(_placed(one.curve.x, unit), one.curve.y, linewidth=1, color=f"C{number}")
     x = np.concatenate([one.curve.x for one in found])
-    near, notes = _is_near(x), []
-    if not near.all():
-        low, high = x[near].min(), x[near].max()
-        panel.set_xlim(_placed(np.array([low, high]) + (high - low) * np.r_[-0.04, 0.04], unit))
-        notes = ["off the scale: " + ", ".join(map(found[0].label, np.unique(x[~near])))]
-    _finish(panel.xaxis, unit, *notes)
+    _finish(panel.xaxis, unit, *_scale(panel.set_xlim, x, unit))
+
+
+def _scale(set_limits: Any, x: Floats, unit: str) -> list[str]:
+    """Keep far ends of `x` off an axis, and give a note of them."""
+    x = x[~np.isnan(x)]
+    if (near := _is_near(x)).all():
+        return []
+    low, high = x[near].min(), x[near].max()
+    set_limits(_placed(np.array([low, high]) + (high - low) * np.r_[-0.04, 0.04], unit))
+    return ["off the scale: " + ", ".join(axis_label(far, unit) for far in np.unique(x[~near]))]
 
 
 def histogram(panel: Any, sketch: Sketch) -> None:
@@ -109,7 +120,8 @@ def groups(panel: Any, summary: GroupSummary) -> None:
         panel.set_yticks(rows, group_titles(summary), fontsize="small", parse_math=False)
         panel.set_ylim(len(rows) - 0.5, -0.5)
         panel.set_ylabel(by, parse_math=False)
-        _finish(panel.xaxis, unit, "5%, 25%, median, 75% and 95%")
+        notes = _scale(panel.set_xlim, spread, unit)
+        _finish(panel.xaxis, unit, "5%, 25%, median, 75% and 95%", *notes)
         return
     key = summary.index.get_level_values(0)
     if len(summary.by) == 1 and isinstance(key, pd.DatetimeIndex):
@@ -130,7 +142,7 @@ def groups(panel: Any, summary: GroupSummary) -> None:
     _finish(
         panel.xaxis, x_unit, title, *[f"each point is the median of {size:,} groups"] * (size > 1)
     )
-    _finish(panel.yaxis, unit)
+    _finish(panel.yaxis, unit, *_scale(panel.set_ylim, points[:, 1:], unit))
 
 
 def _is_near(x: Floats) -> Any:

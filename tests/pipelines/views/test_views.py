@@ -135,6 +135,13 @@ def test_a_sentinel_does_not_flatten_a_plot(kind):
     assert ("lies beyond" if kind == "histogram" else "-9999") in panel.get_xlabel()
 
 
+def test_a_sentinel_does_not_flatten_the_boxes_of_groups():
+    frame = pd.DataFrame({"k": np.arange(100) % 4, "v": np.r_[[-9999] * 10, np.arange(90)]})
+    [panel] = ds.sketch(frame, by="k").compute().plot().axes
+    assert panel.get_xlim()[0] > -10
+    assert "-9999" in panel.get_xlabel()
+
+
 @pytest.mark.parametrize("n_groups", [3, 200])
 def test_groups_have_a_table_and_plots(frame, n_groups):
     keys = [f"{HOSTILE}{n % n_groups}" for n in range(400)]
