@@ -5,6 +5,7 @@
 The many-class cases time a worker rank's loop, batches included, at batch 4,096. The small network
 is timed through the public `fit`, and its step also with and without the metrics, whose share is
 largest there. `--device cpu --shrink 1000` only checks that the script runs.
+The target for the exact million-class step is twice plain PyTorch's speed, in 8 GiB.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import dask_strata as ds
 from dask_strata.learning.data.batches import Minibatch, as_batch
 from dask_strata.learning.data.rows import Shape
+from dask_strata.learning.nn.fused_softmax import choose_softmax
 from dask_strata.learning.nn.network import Network
 from dask_strata.learning.runtime.group import Group
 from dask_strata.learning.runtime.replay import replaying
@@ -56,7 +58,7 @@ def many_classes(n_classes, rates, options, *, peer):
         milliseconds = 1000 * BATCH / speeds[-1]
         print(f"{n_classes:,} classes, rate {rate}: {milliseconds:.1f} ms a step, {peak(device)}")
     if peer:
-        architecture = Network.from_description(meta, torch.device("cpu")).architecture
+        architecture = Network.unpack(meta, torch.device("cpu")).architecture
         plain = plain_rows_per_second(shape, architecture, rows, BATCH, options.seconds / 4, device)
         ratios = " and ".join(f"{speed / plain:.1f}x" for speed in speeds)
         print(f"plain PyTorch: {1000 * BATCH / plain:.1f} ms a step, {peak(device)}; ours {ratios}")
@@ -93,10 +95,11 @@ def traced(step, batch, *, metrics):
     if not metrics:
         (sums,) = graph.find_nodes(op="call_function", target=aten.addmv_.default)
         graph.erase_node(sums)
-        # Each row's top score and target score travel with its log-sum-exp, which training needs.
+        # Each row's top score travels with two figures that training needs.
         stacks = graph.find_nodes(op="call_function", target=aten.stack.default)
         figures = next(node for node in stacks if len(node.args[0]) == 3)
-        figures.update_arg(0, [figures.args[0][0]] * 3)
+        log_sum, _, target = figures.args[0]
+        figures.update_arg(0, [log_sum, log_sum, target])
     graph.eliminate_dead_code()
     module.recompile()
     return torch.no_grad()(lambda batch: module(batch.cells))
@@ -130,6 +133,9 @@ def main():
     parser.add_argument("--seconds", type=float, default=20)
     options = parser.parse_args()
     print(torch.cuda.get_device_name() if options.device == "cuda" else "CPU")
+    if options.device == "cuda":
+        # This also builds the kernels, which would otherwise take from the time of the first case.
+        print("softmax:", choose_softmax(torch.device("cuda"), 256, 10**6).__name__)
     small_network(options)
     metrics_cost(options)
     peak(options.device)

@@ -53,5 +53,5 @@ def plain_rows_per_second(shape, architecture, rows, batch_size, seconds, device
 
 def network_of(model):
     """The shape and architecture that a fit chose."""
-    network = Network.from_description(model._model.snapshot.meta, torch.device("cpu"))
+    network = Network.unpack(model._model.snapshot.meta, torch.device("cpu"))
     return network.shape, network.architecture

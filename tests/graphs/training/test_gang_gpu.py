@@ -1,3 +1,5 @@
+import os
+
 import dask
 import dask.dataframe as dd
 import numpy as np
@@ -89,15 +91,17 @@ def test_training_gets_the_memory_that_sketching_cached():
     assert pool.free_bytes() < 2**30
 
 
-def test_ranks_on_their_own_gpus_train_over_nccl():
+def test_ranks_on_their_own_gpus_train_over_nccl(monkeypatch):
     import torch
 
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
     dask_cuda = pytest.importorskip("dask_cuda")
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     options = {"n_workers": 2, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    with dask_cuda.LocalCUDACluster(**options) as cluster, Client(cluster):
+    with dask_cuda.LocalCUDACluster(**options) as cluster, Client(cluster) as client:
         models = [fit(class_sample_rate=rate) for rate in (1, 0.5)]
+        assert set(client.run(os.getenv, "NCCL_SOCKET_IFNAME").values()) == {"=lo"}
     for model in models:
         assert len(model.history_["shards"]) == 2
         assert_same_on_both_devices(model)

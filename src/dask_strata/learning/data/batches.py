@@ -15,10 +15,14 @@ import torch
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from torch import Tensor
+from torch.nn import functional
 
 from dask_strata.learning.data.rows import Buckets, Rows
 
 _SLAB_CELLS = 2**20
+
+#: Each bucket that is still to come: its rows, what shuffles them, and how many of them to skip.
+Opened = Iterator[tuple[Rows, np.random.Generator, int]]
 
 
 class Bags(NamedTuple):
@@ -62,7 +66,7 @@ class EpochLayout(NamedTuple):
 
 def as_batch(rows: Rows, device: torch.device) -> Minibatch:
     """Return all the rows as one batch."""
-    return Minibatch(_upload(_cells(rows), device), _bags(rows.entries, 0, len(rows), 0, device))
+    return Minibatch(_cells(rows, device), _bags(rows.entries, 0, len(rows), 0, device))
 
 
 def epoch_batches(
@@ -75,61 +79,91 @@ def epoch_batches(
 ) -> Iterator[Minibatch]:
     """Yield an epoch's batches from ``first_step`` on. ``nothing`` is a block of no rows."""
     n_rows = sum(buckets.sizes)
-    stream = _Shuffled(buckets, nothing, seed, skip=first_step * n_rows // layout.steps)
+    opened = _opened(buckets, seed, skip=first_step * n_rows // layout.steps)
+    kind = _ShuffledOnDevice if _shuffles(device) and nothing.entries is None else _Shuffled
+    stream = kind(opened, nothing, device)
     row_cells = nothing.ranks.shape[1] + nothing.categories.shape[1] + 2
     row_cells += 0 if nothing.entries is None else 1024
     slab_steps = max(1, min(64, _SLAB_CELLS // (layout.slots * row_cells)))
+    slots = torch.arange(layout.slots, device=device)
     for start in range(first_step, layout.steps, slab_steps):
-        steps = range(start, min(start + slab_steps, layout.steps) + 1)
-        edges = [step * n_rows // layout.steps - start * n_rows // layout.steps for step in steps]
-        rows = stream.take(edges[-1])
-        cells = _cells(rows)
-        slab = np.zeros((len(edges) - 1, layout.slots, cells.shape[1]), np.int32)
-        slab[np.arange(layout.slots) < np.diff(edges)[:, None]] = cells
-        for low, high, batch in zip(edges, edges[1:], _upload(slab, device), strict=False):
-            yield Minibatch(
-                batch, _bags(rows.entries, low, high, layout.slots - (high - low), device)
-            )
+        stop, done = min(start + slab_steps, layout.steps), start * n_rows // layout.steps
+        edges = [step * n_rows // layout.steps - done for step in range(start, stop + 1)]
+        cells, entries = stream.take(edges[-1])
+        # The same edges, worked out where they are used. Spare slots read a last row of zeros.
+        ends = torch.arange(start, stop + 1, device=device)[:, None] * n_rows // layout.steps - done
+        at = ends[:-1] + slots
+        at.masked_fill_(at >= ends[1:], len(cells))
+        slab = functional.pad(cells, (0, 0, 0, 1)).index_select(0, at.flatten())
+        for low, high, batch in zip(edges, edges[1:], slab.unflatten(0, at.shape), strict=False):
+            yield Minibatch(batch, _bags(entries, low, high, layout.slots - (high - low), device))
+
+
+def _shuffles(device: torch.device) -> bool:
+    """A GPU would wait for a host that picked each batch's rows."""
+    return device.type != "cpu"
+
+
+def _opened(buckets: Buckets, seed: Sequence[int], skip: int) -> Opened:
+    sizes = buckets.sizes
+    for bucket in np.random.default_rng(seed).permutation(len(sizes)).tolist():
+        if skip < sizes[bucket]:
+            yield buckets.read(bucket), np.random.default_rng([*seed, bucket + 1]), skip
+        skip = max(0, skip - sizes[bucket])
 
 
 class _Shuffled:
     """The rows of all buckets in a random order, holding one bucket at a time."""
 
-    def __init__(self, buckets: Buckets, nothing: Rows, seed: Sequence[int], skip: int) -> None:
-        self._buckets, self._seed, self._skip = buckets, seed, skip
-        self._sizes = buckets.sizes
-        self._waiting = iter(np.random.default_rng(seed).permutation(len(self._sizes)).tolist())
+    def __init__(self, opened: Opened, nothing: Rows, device: torch.device) -> None:
+        self._opened, self._device = opened, device
         self._nothing = self._rows = nothing
         self._order = np.arange(0)
 
-    def take(self, n_rows: int) -> Rows:
+    def take(self, n_rows: int) -> tuple[Tensor, csr_array | None]:
         parts = []
         while n_rows:
-            while not len(self._order):
-                self._open(next(self._waiting))
+            if not len(self._order):
+                self._rows = self._nothing
+                self._rows, rng, skipped = next(self._opened)
+                self._order = rng.permutation(len(self._rows))[skipped:]
             parts.append(self._rows.take(self._order[:n_rows]))
             self._order = self._order[n_rows:]
             n_rows -= len(parts[-1])
-        return parts[0] if len(parts) == 1 else Rows.concat(parts or [self._nothing])
-
-    def _open(self, bucket: int) -> None:
-        size = self._sizes[bucket]
-        skipped = min(self._skip, size)
-        self._skip -= skipped
-        self._rows = self._nothing
-        if skipped < size:
-            self._rows = self._buckets.read(bucket)
-            order = np.random.default_rng([*self._seed, bucket + 1]).permutation(size)
-            self._order = order[skipped:]
+        rows = parts[0] if len(parts) == 1 else Rows.concat(parts or [self._nothing])
+        return _cells(rows, self._device), rows.entries
 
 
-def _cells(rows: Rows) -> NDArray[np.int32]:
+class _ShuffledOnDevice:
+    """The same for dense rows, of which the host only hands over each bucket as it is."""
+
+    def __init__(self, opened: Opened, nothing: Rows, device: torch.device) -> None:
+        self._opened, self._device = opened, device
+        self._cells = _cells(nothing, device)
+
+    def take(self, n_rows: int) -> tuple[Tensor, None]:
+        while len(self._cells) < n_rows:
+            rows, rng, skipped = next(self._opened)
+            generator = torch.Generator(self._device).manual_seed(int(rng.integers(2**63)))
+            order = torch.randperm(len(rows), generator=generator, device=self._device)
+            shuffled = _cells(rows, self._device).index_select(0, order[skipped:])
+            self._cells = torch.cat([self._cells, shuffled])
+        taken, self._cells = self._cells[:n_rows], self._cells[n_rows:]
+        return taken, None
+
+
+def _cells(rows: Rows, device: torch.device) -> Tensor:
     n_numeric = rows.ranks.shape[1]
-    cells = np.empty((len(rows), n_numeric + rows.categories.shape[1] + 2), np.int32)
-    cells[:, :n_numeric] = rows.ranks
-    cells[:, n_numeric:-2] = rows.categories
-    cells[:, -2] = 0 if rows.labels is None else rows.labels
-    cells.view(np.float32)[:, -1] = 1 if rows.weights is None else rows.weights
+    size = len(rows), n_numeric + rows.categories.shape[1] + 2
+    cells = torch.empty(size, dtype=torch.int32, device=device)
+    cells[:, :n_numeric] = _upload(rows.ranks, device)
+    cells[:, n_numeric:-2] = _upload(rows.categories, device)
+    batch = Minibatch(cells, None)
+    for column, given, usual in (batch.labels, rows.labels, 0), (batch.weights, rows.weights, 1):
+        if given is None:
+            column.fill_(usual)
+        else:
+            column.copy_(_upload(given, device))
     return cells
 
 
@@ -148,6 +182,10 @@ def _bags(
 
 
 def _upload(array: NDArray[Any], device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    # Only a copy from pinned memory lets the host run ahead of the device.
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    tensor = torch.from_numpy(array if array.flags.carray else array.copy())
+    if device.type == "cpu":
+        return tensor
+    if device.type == "cuda" and tensor.numel():
+        # Only a copy from pinned memory lets the host run ahead of the device.
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)

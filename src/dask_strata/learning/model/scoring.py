@@ -1,7 +1,7 @@
 """Exact predictions and metrics from a stored model.
 
 The class weights are read one range at a time and dropped, so a model whose ranges load lazily is
-never whole in the process.
+never whole in the host's memory. A GPU keeps them if it has room.
 """
 
 from collections.abc import Iterable, Iterator
@@ -21,6 +21,7 @@ from dask_strata.learning.model.snapshot import Snapshot
 from dask_strata.learning.model.tally import MetricTally
 from dask_strata.learning.nn.metrics import MetricCounts, Scores
 from dask_strata.learning.nn.network import Network
+from dask_strata.learning.runtime.resident import Blocks, keeping
 from dask_strata.learning.runtime.threads import ThreadCount
 from dask_strata.learning.train.state import CLASSES
 
@@ -45,7 +46,7 @@ class Scorer:
 
     def __init__(self, model: Snapshot, device: torch.device | str = "cpu") -> None:
         self._device = torch.device(device)
-        self._ranges = model.ranges
+        self._model = model
         self._network = Network.unpack(model.meta, self._device)
         self._n_classes = self._network.shape.n_classes
         self._body = {
@@ -131,8 +132,12 @@ class Scorer:
                 blocks.append((slice(low, high), self._network.embed(self._body, batch)))
             yield blocks
 
-    def _class_weights(self) -> Iterator[tuple[int, Tensor]]:
-        for part in self._ranges:
+    def _class_weights(self) -> Blocks:
+        n_bytes = 4 * self._n_classes * self._network.architecture.embedding
+        return keeping(self._model, self._read_class_weights(), n_bytes, self._device)
+
+    def _read_class_weights(self) -> Blocks:
+        for part in self._model.ranges:
             weights = part.arrays[CLASSES]
             for low in range(0, len(weights), _CLASSES_A_COPY):
                 yield part.start + low, self._tensor(weights[low : low + _CLASSES_A_COPY])

@@ -24,6 +24,7 @@ from dask_strata.learning.data.rows import Buckets, Rows, Shape
 from dask_strata.learning.model.snapshot import TRAINING, Snapshot
 from dask_strata.learning.nn.network import Network
 from dask_strata.learning.nn.shampoo import next_refresh
+from dask_strata.learning.runtime import resident
 from dask_strata.learning.runtime.group import Group
 from dask_strata.learning.runtime.host import without_denormals
 from dask_strata.learning.runtime.replay import empty_cache, replaying
@@ -72,6 +73,7 @@ def train(
     threads
         The most threads to use. By default, PyTorch's count.
     """
+    resident.forget()
     try:
         own = ThreadCount(threads, steady=plan.deadline is None)
         with torch.enable_grad(), without_denormals(), reusing_memory(), own:
