@@ -17,13 +17,14 @@ from dask.tokenize import tokenize
 from dask_strata.columns import types
 from dask_strata.columns.ragged import offsets_of
 from dask_strata.columns.types import Types
+from dask_strata.drift.common import CommonValues
 from dask_strata.drift.gate import Gate, Judgement
 from dask_strata.drift.measures import Measures, files_remembered, measure
 from dask_strata.drift.profile import DataProfile, Inventory
 from dask_strata.graphs import run
 from dask_strata.graphs.io.feeds import Feed, SourceFeed
 from dask_strata.graphs.layers import FAN_IN, Layer, constant, literal, stack, tree
-from dask_strata.partition import Partition
+from dask_strata.partition import Partition, name_index
 from dask_strata.sketches.leaf import read_weights, summarise
 from dask_strata.sketches.table import TableSummary
 from dask_strata.sources.base import Piece
@@ -76,6 +77,15 @@ def profile_of(feed: Feed, watched: Watched) -> DataProfile:
     [profile] = run.compute(tree(watched.leaves(feed), "sketch_merge", DataProfile.merged))
     assert isinstance(profile, DataProfile)
     return profile
+
+
+def common_values(feed: Feed, names: Sequence[Hashable]) -> list[CommonValues]:
+    """Of these columns, whatever their types."""
+    if not names:
+        return []
+    watched = Watched(name_index(names), np.empty(0, object), None, eps=1.0, nonzero=False)
+    found = profile_of(feed, watched).inventory.common
+    return [found.get(name, CommonValues.unlisted(0)) for name in names]
 
 
 def judged(feed: Feed, watched: Watched, gate: Gate) -> tuple[DataProfile, Judgement]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dask_strata.graphs.io.counts import count_values
+from dask_strata.graphs.drift import common_values
 from dask_strata.pipelines.cli.common import (
     MOST_ROWS,
     Result,
@@ -21,7 +21,10 @@ from dask_strata.pipelines.clusters.session import Session
 from dask_strata.pipelines.dataset import Dataset, feed_for, open_dataset
 from dask_strata.pipelines.describing import fit_floats, share_title
 from dask_strata.pipelines.sketching import Sketch, sketch
-from dask_strata.pipelines.views.text import counted, percent, value_text
+from dask_strata.pipelines.views.text import counted, percent, shortened, value_text
+
+#: The common values of a column in JSON, and in the terminal.
+MOST_COMMON, MOST_SHOWN = 20, 5
 
 
 def describe(
@@ -51,10 +54,15 @@ def describe(
         index = data.index
         found = sketched_columns(lazy.compute(), wanted)
         others = [name for name in names if name not in found]
-        for name, count in zip(others, count_values(feed_for(data), others), strict=True):
-            found[name] = {"count": count, "missing": index.n_rows - count}
+        for name, common in zip(others, common_values(feed_for(data), others), strict=True):
+            found[name] = {
+                "count": common.total,
+                "missing": index.n_rows - common.total,
+                "common": [{"value": v, "count": n} for v, n in common.top(MOST_COMMON)],
+                "count_error": common.error,
+            }
     types = dict(zip(chosen.columns, map(str, chosen.dtypes), strict=True))
-    nothing = {"quantiles": None, "rank_error": None}
+    nothing = {"quantiles": None, "rank_error": None, "common": None, "count_error": None}
     facts = {
         "rows": index.n_rows,
         "partitions": data.npartitions,
@@ -89,8 +97,22 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         rows.append([name, column["type"], column["missing"], *figures])
     titles = map(share_title, facts["q"])
     yield from table_lines(["column", "type", "missing", *titles, "rank error"], rows)
+    if repeated := [item for item in list(columns.items())[:MOST_ROWS] if _repeats(item[1])]:
+        yield "Most common values:"
+    for name, column in repeated:
+        listed = (
+            f"'{shortened(own['value'], 30)}' {percent(own['count'] / column['count'])}"
+            for own in column["common"][:MOST_SHOWN]
+        )
+        error = percent(column["count_error"] / column["count"])
+        note = f" (each may be {error} more)" if column["count_error"] else ""
+        yield f"  {shortened(name)}: {', '.join(listed)}{note}"
     if len(columns) > MOST_ROWS:
         yield f"and {len(columns) - MOST_ROWS:,} more columns: use --columns, --output or --json"
+
+
+def _repeats(column: dict[str, Any]) -> bool:
+    return bool(column["common"] and column["common"][0]["count"] > 1)
 
 
 def _table(facts: dict[str, Any]) -> pd.DataFrame:

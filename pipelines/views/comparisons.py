@@ -54,7 +54,8 @@ def common_chart(name: Hashable, series: Mapping[str, CommonValues]) -> Markup:
         top = own.values[:MOST_BARS]
         shares = np.array([each.counts_of(top) / (each.total or 1) for each in series.values()]).T
         for value, text, row in zip(top.to_pylist(), texts(top), shares, strict=True):
-            largest[value] = -row.max(), text or "(empty)", row.tolist()
+            is_plain = text and text == text.strip()
+            largest[value] = -row.max(), text if is_plain else f"'{text}'", row.tolist()
     _, names, rows = (
         zip(*sorted(largest.values())[:MOST_BARS], strict=True) if largest else [()] * 3
     )

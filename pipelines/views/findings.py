@@ -8,13 +8,13 @@ from dask_strata.pipelines.views.text import counted, percent, shortened
 Record = Mapping[str, Any]
 #: For each check, what it found, and what its value and its limit are.
 _WORDS = {
-    "vanished": ("the column is absent or blank", "of rows have a value", "usually"),
-    "rows": ("the number of rows is unusual", "rows", "limit"),
-    "missing": ("the share of missing values has changed", "of rows", "limit"),
-    "constant": ("every value is the same", "differ from the commonest", "usually"),
-    "unfamiliar": ("values are unlike the earlier ones", "of values", "limit"),
-    "category_distance": ("the shares of its values have changed", "apart", "limit"),
-    "distance": ("the distribution has moved", "apart", "limit"),
+    "vanished": ("the column is absent or blank", "{} of rows have a value", "usually at least"),
+    "rows": ("the number of rows is unusual", "{} rows", "limit"),
+    "missing": ("the share of missing values has changed", "by {} of rows", "limit"),
+    "constant": ("every value is the same", "{} differ from the commonest", "usually at least"),
+    "unfamiliar": ("values are unlike the earlier ones", "{} of values", "limit"),
+    "category_distance": ("the shares of its values have changed", "{} apart", "limit"),
+    "distance": ("the distribution has moved", "{} apart", "limit"),
 }
 MOST_NAMED = 3
 
@@ -68,7 +68,7 @@ def what(found: Record) -> str:
 
 
 def value(found: Record) -> str:
-    return f"{_figure(found, 'value')} {_WORDS[found['check']][1]}"
+    return _WORDS[found["check"]][1].format(_figure(found, "value"))
 
 
 def limit(found: Record) -> str:
@@ -76,8 +76,8 @@ def limit(found: Record) -> str:
 
 
 def limit_kind(found: Record) -> str:
-    if _WORDS[found["check"]][2] == "usually":
-        return "usually"
+    if _WORDS[found["check"]][2] == "usually at least":
+        return "usually at least"
     return "learnt" if found["learnt"] else "job file"
 
 

@@ -94,7 +94,10 @@ def _compared(record: Record, found: Comparison) -> Iterator[Markup]:
     yield _section("Distributions", *_distributions(both, names))
     history = Measures.joined([found.gate.history, found.judgement.measures])
     if len(history.rows) > 1:
-        what = f"The last {len(history.rows)} files, each against the files before it."
+        what = (
+            f"The last {len(history.rows)} files, each against the files before it, and today's "
+            "limits. A small file is allowed a larger distance."
+        )
         charts = gallery(recent_charts(found.gate, history, names[:MOST_CHARTS]))
         yield _section("Recent files", tag("p", what), charts)
     yield _section("Not checked", *_unchecked(record))
@@ -139,7 +142,8 @@ def _drift(drift: Record, names: Sequence[Hashable]) -> Iterator[Markup]:
         "How far all the new files together lie from the earlier ones: 0 for equal distributions, "
         "1 for ones that do not overlap. For numbers and times it is the largest gap between the "
         "two curves below. For text and the label it is the share of rows that would have to "
-        "change their value. The true distance is within the error.",
+        "change their value, with rare values taken as one. The error is what the summaries "
+        "leave open.",
     )
     over, distances = set(drift["exceeded"]), drift["columns"] | drift["categories"]
     note = "breach in a file" if any(b["file"] for b in drift["breaches"]) else "over the limit"

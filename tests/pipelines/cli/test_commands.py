@@ -61,6 +61,10 @@ def test_describe(events):
         if name != "kind":
             expected = np.quantile(events[name].dropna(), [0.1, 0.5, 1], method="inverted_cdf")
             assert (column["quantiles"], column["rank_error"]) == (list(expected), 0)
+    counts = events.kind.value_counts()
+    common = facts["columns"]["kind"]["common"]
+    assert {own["value"]: own["count"] for own in common} == counts.to_dict()
+    assert f"kind: '{counts.index[0]}' " in strata("describe", "events").stdout
     lines = strata("describe", "events", "-c", "id").stdout.splitlines()
     assert lines[2].split()[:4] == ["id", "int64", "0", "1000000"]
     assert len(lines) == 3
