@@ -2,6 +2,7 @@
 
 import json
 from decimal import Decimal
+from pathlib import Path
 
 import dask
 import dask.array as da
@@ -107,6 +108,12 @@ def test_quantiles_of_few_distinct_values_are_those_values(values):
     assert fitted.history_["warnings"] == []
 
 
+def test_denormal_targets_count_as_zero():
+    target = [0, 5e-324, 1e-323, 1] * 30
+    rows = np.arange(120)[:, None] % 4
+    assert quick().fit(rows, target).predict_quantiles(rows[:4], 0.5).tolist() == [[0]] * 3 + [[1]]
+
+
 def test_weights_move_the_distribution():
     frame = pd.DataFrame({"x": 0.0, "y": [0, 0, 0, 10] * 100, "w": [1, 1, 1, 27] * 100})
     with pytest.warns(UserWarning, match="no better than guessing"):
@@ -142,6 +149,17 @@ def test_saving_keeps_everything_and_the_other_estimator_refuses_it(model, tmp_p
     assert np.array_equal(loaded.predict_quantiles(TEST, Q), model.predict_quantiles(TEST, Q))
     with pytest.raises(StrataError, match=r"Use ShardedRegressor\.load"):
         ShardedClassifier.load(tmp_path / "model")
+
+
+def test_a_stored_model_of_format_2_still_predicts_the_same():
+    path = Path(__file__).parents[2] / "fixtures" / "regressor-2"
+    expected, loaded = (
+        json.loads(path.with_suffix(".json").read_text()),
+        ShardedRegressor.load(path),
+    )
+    rows = pd.DataFrame(expected["rows"])
+    np.testing.assert_allclose(loaded.predict(rows), expected["means"], atol=1e-3)
+    assert loaded.predict_quantiles(rows, Q).tolist() == expected["quantiles"]
 
 
 def test_its_view_and_plot_show_the_rmse(model):

@@ -25,6 +25,8 @@ from dask_strata.sketches.transforms.spacing import columns_of
 
 #: Differences of targets, and sums of a few of them, must be finite too.
 LARGEST = 1e300
+#: Training takes denormals for zero, so no two targets may differ by as little as one.
+_SMALLEST = 1e-290
 _EPS = 2e-4
 _FEWEST_BINS, _MOST_BINS, _ROWS_A_BIN = 32, 256, 20
 _PIECES_A_BIN = 8
@@ -48,6 +50,7 @@ def read_target(partition: Partition, position: int, name: Hashable) -> Floats:
             f"The target {name!r} holds {extreme[0]}, and must lie within ±{LARGEST:g}. "
             "Make such values missing, and their rows are left out."
         )
+    values[np.abs(values) < _SMALLEST] = 0
     return values
 
 

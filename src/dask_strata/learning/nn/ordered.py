@@ -43,7 +43,8 @@ class Borders:
         means, shares = np.array(shape.bin_means), np.array(shape.bin_shares)
         below = shares.cumsum()[:-1].clip(1e-9, 1 - 1e-9)
         gaps = np.diff(means)
-        gaps = np.minimum(gaps / np.median(gaps), _WIDEST_GAP) if len(gaps) else gaps
+        usual = np.median(gaps) if len(gaps) else 1.0
+        gaps = np.minimum(gaps, _WIDEST_GAP * usual) / usual
         self.gaps = torch.tensor(gaps / (gaps @ (below * (1 - below))), device=device).float()
         self.log_weight = 1 / (float((entr(below) + entr(1 - below)).sum()) or 1.0)
         self.unit = float(np.ptp(means)) or 1.0
