@@ -217,9 +217,9 @@ def test_ordered_categories_are_not_silently_compared_as_text():
 @pytest.fixture
 def reads(monkeypatch):
     """The row groups and the columns of each read of Parquet."""
-    done, read = [], parquet.RowGroups.read_table
+    done, read = [], parquet.RowGroups.table_steps
     watched = lambda span, names: done.append((list(span.groups), names)) or read(span, names)  # noqa: E731
-    monkeypatch.setattr(parquet.RowGroups, "read_table", watched)
+    monkeypatch.setattr(parquet.RowGroups, "table_steps", watched)
     return done
 
 

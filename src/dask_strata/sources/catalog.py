@@ -59,7 +59,7 @@ class Catalog:
 
     @classmethod
     def of(cls, runs: Iterable[FileRun]) -> Self:
-        catalog = cls()
+        catalog, before = cls(), None
         for run in runs:
             file, features = run.file.name, run.features
             catalog.index.append(
@@ -67,8 +67,11 @@ class Catalog:
             )
             column_set = ColumnSet(features.digest, tuple(run.columns), run.matrix is not None)
             catalog.runs.append((catalog._number(column_set), run.spans))
-            for name, kind in run.columns.items():
-                catalog.types.setdefault(name, {}).setdefault(kind, file)
+            # Comparing is several times as quick as hashing Arrow's types.
+            if run.columns != before:
+                for name, kind in run.columns.items():
+                    catalog.types.setdefault(name, {}).setdefault(kind, file)
+            before = run.columns
             if run.matrix:
                 catalog.matrices.setdefault(run.matrix, file)
             if not run.n_rows:

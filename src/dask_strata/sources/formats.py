@@ -49,6 +49,8 @@ class Reader:
         return cls(partition_size, CsvOptions.of(of_csv), tested=(), **others)
 
     def catalog(self, files: Sequence[File]) -> Catalog:
+        if all(file.format == "parquet" for file in files):
+            return Catalog.of(parquet.read_all_runs(files, self.partition_size, self.tested))
         return Catalog.of(run for file in files for run in self._runs(file))
 
     def check(self, catalog: Catalog) -> None:

@@ -19,7 +19,7 @@ from dask_strata.columns.ragged import Flags
 from dask_strata.columns.widening import TEXT, ColumnType, plain_type
 from dask_strata.sources import streams
 from dask_strata.sources.files import File
-from dask_strata.sources.runs import Bounds, FileRun, check_unique, table_run
+from dask_strata.sources.runs import Bounds, FileRun, Steps, check_unique, in_step, table_run
 
 logger = logging.getLogger(__name__)
 
@@ -99,16 +99,25 @@ class RowGroups:
             yield self._only(places)
 
     def read_table(self, names: Sequence[str]) -> Mapping[str, pa.ChunkedArray]:
-        with _stream(self.file) as stream:
-            if self.file.size <= _SMALL_FILE:
+        return in_step([self.table_steps(names)])[0]
+
+    def table_steps(self, names: Sequence[str]) -> Steps[Mapping[str, pa.ChunkedArray]]:
+        if self.file.size <= _SMALL_FILE:
+            with _stream(self.file) as stream:
                 data = _read(stream, 0, self.file.size)
-                self._checked(memoryview(data)[-self.footer[0] :])
-                reader = _reader(pa.BufferReader(data))
-            else:
+            yield
+            self._checked(memoryview(data)[-self.footer[0] :])
+            reader = _reader(pa.BufferReader(data))
+            leaves = _leaves(reader, names)
+            yield
+            table = reader.read_row_groups(self.groups, leaves, self.threaded)
+            yield
+        else:
+            with _stream(self.file) as stream:
                 footer = self.parsed_footer(stream)
                 encoded = _dictionary_leaves(footer, self.groups, self.encoded)
                 reader = _reader(stream, footer, not self.file.is_local, read_dictionary=encoded)
-            table = reader.read_row_groups(self.groups, _leaves(reader, names), self.threaded)
+                table = reader.read_row_groups(self.groups, _leaves(reader, names), self.threaded)
         columns = dict(zip(table.column_names, table.columns, strict=True))
         return columns | {name: _numbers(own) for name, own in self.counted.items()}
 
@@ -273,14 +282,36 @@ def _fields(serialized: bytes) -> _Fields:
 
 def read_runs(file: File, partition_size: int, tested: Collection[Hashable] = ()) -> list[FileRun]:
     """The spans carry the bounds of the `tested` columns."""
+    return in_step([_run_steps(file, partition_size, tested)])[0]
+
+
+def read_all_runs(
+    files: Sequence[File], partition_size: int, tested: Collection[Hashable]
+) -> list[FileRun]:
+    def steps(file: File) -> Steps[list[FileRun]]:
+        with file.reading():
+            return (yield from _run_steps(file, partition_size, tested))
+
+    return [run for runs in in_step(map(steps, files)) for run in runs]
+
+
+def _run_steps(
+    file: File, partition_size: int, tested: Collection[Hashable]
+) -> Steps[list[FileRun]]:
     data = _footer(file)
+    # Many large footers are not to be held at once.
+    pause = [None] if len(data) <= _LOCAL_READ else []
+    yield from pause
     reader, stamp = _reader(pa.BufferReader(data)), (len(data), zlib.crc32(data))
+    yield from pause
     footer, fields = reader.metadata, _fields(reader.schema_arrow.serialize().to_pybytes())
+    yield from pause
     check_unique(file, fields.names)
     groups = [footer.row_group(i) for i in range(footer.num_row_groups)]
     sizes = [group.num_rows for group in groups]
     filled, starts = list(compress(groups, sizes)), [0, *accumulate(sizes)]
     columns = {name: _column_type(kind, filled, leaf) for name, kind, leaf in fields.columns}
+    yield from pause
     leaves = {name: at for name, _, at in fields.columns if at is not None and name in tested}
     # Tools that filter a table keep its metadata, which then no longer fits.
     counted = {name: rows for name, rows in fields.counted.items() if len(rows) == starts[-1]}

@@ -15,7 +15,7 @@ from dask_strata.errors import InvalidValueError
 from dask_strata.partition import ArrowColumns, Partition, Positions, Selection, is_sparse
 from dask_strata.sources import cudf_parquet
 from dask_strata.sources.parquet import RowGroups
-from dask_strata.sources.runs import MatrixSpan, Span, hive_columns
+from dask_strata.sources.runs import MatrixSpan, Span, Steps, hive_columns, in_step
 
 #: For each widened column, a file of each type that it has. None stands for the matrix.
 Widened = dict[str | None, dict[str, str]]
@@ -75,10 +75,10 @@ class FilePiece:
         positions = np.array(sorted({s for own in slots.values() for s in own.values()}), np.int64)
         names, dtypes = wanted.schema.names[positions], wanted.schema.dtypes[positions]
         spans = [_tuned(placed.span, wanted, device) for placed in self.spans]
-        tables = [
+        tables = in_step(
             _read(span, list(slots.get(placed.columns, ())))
             for span, placed in zip(spans, self.spans, strict=True)
-        ]
+        )
         arrays = [
             self._column(tables, name, dtype, name in wanted.encoded)
             for name, dtype in zip(names, dtypes, strict=True)
@@ -156,12 +156,15 @@ def _tuned(span: Span, wanted: Selection, device: Device) -> Span:
     return replace(span, threaded=device == "cuda", encoded=wanted.encoded)
 
 
-def _read(span: Span, names: Sequence[str]) -> dict[str, pa.ChunkedArray]:
+def _read(span: Span, names: Sequence[str]) -> Steps[dict[str, pa.ChunkedArray]]:
     """Some columns of a span and of its hive folders, in the file's own types."""
     columns = hive_columns(span.file, span.n_rows, names)
     if stored := [name for name in names if name not in columns]:
         with span.file.reading():
-            columns = {**span.read_table(stored), **columns}
+            if isinstance(span, RowGroups):
+                columns = {**(yield from span.table_steps(stored)), **columns}
+            else:
+                columns = {**span.read_table(stored), **columns}
     if any(len(columns.get(name, ())) != span.n_rows for name in names):
         raise span.file.changed()
     return columns
