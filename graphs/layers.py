@@ -4,7 +4,9 @@ A layer has one task a position, keyed `(name, position)`. The part of a name be
 what the dashboard shows.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +14,6 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, List, Task, TaskRef
 from dask.tokenize import tokenize
-from distributed import span
 
 FAN_IN = 8
 
@@ -55,7 +56,9 @@ def constant(stage: str, token: str, value: Any) -> Layer:
 
 
 def _on_top(stage: str, name: str, tasks: dict[Any, Any], below: Sequence[Layer]) -> Layer:
-    with span("strata", stage.partition("_")[0]):
+    # Only a cluster shows spans, and importing `distributed` for none would slow every start.
+    span = getattr(sys.modules.get("distributed"), "span", None)
+    with span("strata", stage.partition("_")[0]) if span else nullcontext():
         layers = {name: MaterializedLayer(tasks)}
     dependencies = {name: {layer.name for layer in below}}
     for layer in below:

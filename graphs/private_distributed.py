@@ -1,15 +1,24 @@
 """Our uses of what `distributed` does not promise to keep. A test names each one that breaks."""
 
+import runpy
 from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-from distributed.system import MEMORY_LIMIT as MEMORY_LIMIT
-from distributed.worker import thread_state
-from tornado.web import RequestHandler
+_package = find_spec("distributed")
+assert _package
+assert _package.origin
+#: It heeds a container's limit. Its module is run alone, since the package is slow to import.
+MEMORY_LIMIT: int = runpy.run_path(str(Path(_package.origin).with_name("system.py")))[
+    "MEMORY_LIMIT"
+]
 
 
 def running_key() -> Any:
     """The key of the task that this thread is running, or None."""
+    from distributed.worker import thread_state
+
     return getattr(thread_state, "key", None)
 
 
@@ -26,6 +35,7 @@ def add_dashboard_page(scheduler: Any, name: str, draw: Callable[[], str]) -> No
     if not dashboards:
         return
     from distributed.dashboard.scheduler import template_variables
+    from tornado.web import RequestHandler
 
     class Page(RequestHandler):
         def get(self) -> None:

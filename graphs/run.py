@@ -1,23 +1,32 @@
 """Where graphs run: on the current client's workers if there is one, else in this process."""
 
 import os
+import sys
 import threading
 from contextlib import suppress
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 import dask
 import dask.threaded
 from dask.base import get_scheduler
 from dask.system import CPU_COUNT
-from distributed import Client, get_client, get_worker
 
 from dask_strata import device
 from dask_strata.errors import AsynchronousClientError
 from dask_strata.graphs.layers import Layer
 from dask_strata.graphs.private_distributed import MEMORY_LIMIT
 
+if TYPE_CHECKING:
+    from distributed import Client
+
 #: In a forked child, the clients of its ancestors. Their connections and threads are not its own.
-_inherited: list[Client] = []
+_inherited: list["Client"] = []
+
+
+def _distributed() -> Any:
+    """The package, if it is imported. Until then there is no client or worker, and it is slow."""
+    return import_module("distributed") if "distributed" in sys.modules else None
 
 
 def _after_fork() -> None:
@@ -26,16 +35,18 @@ def _after_fork() -> None:
     dask.threaded.pools.clear()
     dask.threaded.pools_lock = threading.Lock()
     with suppress(ValueError):
-        _inherited.append(Client.current())
+        # Importing here could wait for ever, on a lock that another thread of the parent held.
+        if client := getattr(sys.modules.get("distributed"), "Client", None):
+            _inherited.append(client.current())
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def current_client() -> Client | None:
+def current_client() -> "Client | None":
     try:
-        client = get_client()
+        client: Client | None = package.get_client() if (package := _distributed()) else None
     except ValueError:
         return None
     return None if client in _inherited else client
@@ -47,6 +58,8 @@ def compute(layer: Layer, **options: Any) -> list[Any]:
 
 
 def _scheduler() -> Any:
+    if not (_distributed() or dask.config.get("scheduler", None) or dask.config.get("get", None)):
+        return dask.threaded.get
     try:
         get = get_scheduler()
     except RuntimeError:
@@ -92,7 +105,7 @@ def task_device(setting: str, *, data_on_gpu: bool = False) -> device.Device:
 
 def _on_cuda_worker() -> bool:
     try:
-        plugins = get_worker().plugins.values()
+        plugins = package.get_worker().plugins.values() if (package := _distributed()) else ()
     except ValueError:
         return False
     # Both LocalCUDACluster and `dask cuda worker` give every worker plug-ins of that package.

@@ -10,14 +10,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dask.callbacks import Callback
 from dask.utils import key_split
-from distributed import Client
 
 from dask_strata.graphs import events
 from dask_strata.graphs.run import current_client
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 logger = logging.getLogger(__name__)
 INTERVAL = 0.25
@@ -71,7 +73,7 @@ def _local_callback() -> Any:
     )
 
 
-def _watched_get(client: Client, graph: Any, keys: Any, **options: Any) -> Any:
+def _watched_get(client: "Client", graph: Any, keys: Any, **options: Any) -> Any:
     get = partial(type(client).get, client)
     if not options.get("sync", True):
         return get(graph, keys, **options)
@@ -89,7 +91,7 @@ def _watched_get(client: Client, graph: Any, keys: Any, **options: Any) -> Any:
     return results
 
 
-def _poll(client: Client, count: _Count, ended: threading.Event) -> None:
+def _poll(client: "Client", count: _Count, ended: threading.Event) -> None:
     try:
         while not ended.wait(2 * INTERVAL):
             # The windows overlap, since the stream is in order of arrival and not of time.

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 
 import dask_strata as ds
@@ -22,6 +23,15 @@ def test_importing_the_package_loads_nothing_heavy():
 def test_bins_need_no_extra():
     loaded = loaded_after("ds.QuantileBinner().fit_transform([[1.0], [2.0]])")
     assert not loaded & {"torch", "cupy", "anndata", "matplotlib", "duckdb"}
+
+
+def test_a_command_without_a_cluster_imports_only_what_it_needs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pd.DataFrame({"x": [1.0, 2.0]}).to_parquet("a.parquet")
+    command = "main(['quantile', 'a.parquet'], standalone_mode=False)"
+    loaded = loaded_after(f"from dask_strata.pipelines.cli import main; {command}")
+    assert "dask_strata.pipelines.exact" in loaded
+    assert not loaded & {"distributed", "pydantic", "sklearn", "scipy.sparse", "duckdb"}
 
 
 def test_every_public_name_exists():

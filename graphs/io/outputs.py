@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import scipy.sparse
+import scipy  # It loads `scipy.sparse` on first use.
 
 from dask_strata.device import array_module, on_gpu
 from dask_strata.extras import require

@@ -3,6 +3,8 @@
 Each command's work is the function of the same name in the module of that name.
 """
 
+import atexit
+import gc
 import os
 from collections.abc import Callable
 from importlib import import_module
@@ -33,8 +35,10 @@ def _command(name: str, summary: str, *parameters: click.Parameter) -> None:
     def callback(as_json: bool, **arguments: Any) -> None:
         # Another program that calls a command may want to live on after Ctrl-C.
         program = click.get_current_context().find_root().info_name
-        if os.name == "posix" and program in ("dask-strata", "dask", "python -m dask"):
-            backstop.start()
+        if program in ("dask-strata", "dask", "python -m dask"):
+            _collect_less()
+            if os.name == "posix":
+                backstop.start()
         with exit_codes():
             common = import_module(f"{__name__}.common")
             common.execute(getattr(import_module(f"{__name__}.{name}"), name), as_json, arguments)
@@ -45,6 +49,12 @@ def _command(name: str, summary: str, *parameters: click.Parameter) -> None:
         click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON."),
     ]
     main.add_command(click.Command(name, None, callback, [*parameters, *shared], help=summary))
+
+
+def _collect_less() -> None:
+    """Searching the imported modules for garbage, and again at exit, takes a fifth of a start."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
 
 def _option(flags: str, metavar: str, text: str, **settings: Any) -> click.Option:

@@ -27,6 +27,7 @@ from dask_strata.errors import (
     listing,
 )
 from dask_strata.extras import install_command, require
+from dask_strata.pipelines.clusters import DEFAULT_FILE
 from dask_strata.pipelines.clusters.profiles import (
     Auto,
     ClusterFile,
@@ -39,7 +40,6 @@ from dask_strata.pipelines.clusters.profiles import (
 from dask_strata.pipelines.settings import read_settings
 
 logger = logging.getLogger(__name__)
-DEFAULT_FILE = "cluster.yaml"
 HOST = "127.0.0.1"
 #: How long a scheduler that has been reached may take to answer.
 ANSWER_SECONDS = 30.0

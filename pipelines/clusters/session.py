@@ -1,6 +1,7 @@
 """Where a command or a job works: in this process, unless a flag or ./cluster.yaml names a cluster.
 
-Work checks what it can before it asks for workers, so that a mistake costs no wait.
+Work checks what it can before it asks for workers, so that a mistake costs no wait. What only a
+cluster needs is imported late, since `distributed` and pydantic are slow to load.
 """
 
 import logging
@@ -8,14 +9,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
-
-from distributed import Client
+from typing import TYPE_CHECKING
 
 from dask_strata.extras import require
 from dask_strata.graphs.watching import watching_graphs
-from dask_strata.pipelines.clusters import connecting
-from dask_strata.pipelines.clusters.profiles import Scheduler
-from dask_strata.pipelines.clusters.watchdog import Watchdog, worker_timeout
+from dask_strata.pipelines.clusters import DEFAULT_FILE
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+    from dask_strata.pipelines.clusters.watchdog import Watchdog
 
 
 class Session(ExitStack):
@@ -23,18 +26,18 @@ class Session(ExitStack):
         super().__init__()
         self.asked = file is not None or profile is not None
         self.profile = None
+        self._remote = False
         self._joined: tuple[Client, Watchdog] | None = None
-        if self.asked or Path(connecting.DEFAULT_FILE).exists():
-            self.profile = connecting.find_profile(file or connecting.DEFAULT_FILE, profile)
+        if self.asked or Path(DEFAULT_FILE).exists():
+            from dask_strata.pipelines.clusters import connecting, profiles
+
+            self.profile = connecting.find_profile(file or DEFAULT_FILE, profile)
+            self._remote = isinstance(self.profile[0], profiles.Scheduler)
 
     def needs(self, module: str) -> None:
         """Refuse now if tasks are to run on this machine, and it lacks an optional module."""
         if not self._remote and not find_spec(module):
             require(module)
-
-    @property
-    def _remote(self) -> bool:
-        return self.profile is not None and isinstance(self.profile[0], Scheduler)
 
     def join(self) -> None:
         """Connect now if the cluster is already running, so that it reads the footers too."""
@@ -42,7 +45,7 @@ class Session(ExitStack):
             self._joined = self.enter_context(self._connected())
 
     @contextmanager
-    def working(self) -> Iterator[Client | None]:
+    def working(self) -> Iterator["Client | None"]:
         if self.profile is None:
             yield None
             return
@@ -51,7 +54,10 @@ class Session(ExitStack):
             yield client
 
     @contextmanager
-    def _connected(self) -> Iterator[tuple[Client, Watchdog]]:
+    def _connected(self) -> Iterator[tuple["Client", "Watchdog"]]:
+        from dask_strata.pipelines.clusters import connecting
+        from dask_strata.pipelines.clusters.watchdog import Watchdog, worker_timeout
+
         assert self.profile
         timeout = worker_timeout(self.profile[0])
         with connecting.open_profile(*self.profile) as client, watching_graphs():

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import scipy.sparse
+import scipy  # It loads `scipy.sparse` on first use.
 
 from dask_strata.device import to_host
 from dask_strata.errors import TooLargeError

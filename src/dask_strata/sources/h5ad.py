@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import scipy.sparse
+import scipy  # It loads `scipy.sparse` on first use.
 from numpy.typing import NDArray
 
 from dask_strata.columns.widening import ColumnType, plain_type
