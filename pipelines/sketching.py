@@ -11,6 +11,7 @@ from dask.delayed import Delayed
 from dask_strata import checks, storage
 from dask_strata.columns import types, values
 from dask_strata.columns.ragged import Floats, Ragged
+from dask_strata.device import on_gpu, to_host
 from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
 from dask_strata.graphs import groups, run
 from dask_strata.graphs.layers import Layer, then
@@ -105,8 +106,18 @@ def _check_mergeable(levels: Sequence[Any]) -> None:
         check_joinable(by, [level.keys for level in levels])
 
 
+def _plain(points: Any) -> Any:
+    """An argument as it is, but with what lies on a GPU copied from there."""
+    if isinstance(points, list | tuple):
+        return type(points)(map(_plain, points)) if any(map(on_gpu, points)) else points
+    if on_gpu(points) and not (points := to_host(points)).ndim:
+        return points[()]
+    return points
+
+
 def checked_quantiles(q: Any) -> Floats:
     """`q` as an array of no axis or one."""
+    q = _plain(q)
     try:
         shares = np.asarray(q if np.isscalar(q) or hasattr(q, "shape") else list(q), np.float64)
     except (TypeError, ValueError):
@@ -227,7 +238,7 @@ class Sketch(HtmlView):
 
         It is NaN for a column that `x` cannot be compared with, such as a date with a number.
         """
-        summary = self._summary
+        summary, x = self._summary, _plain(x)
         points = list(x) if pd.api.types.is_list_like(x) else [x]
         keys = np.zeros((len(summary.names), len(points)), np.int64)
         factors = np.full(keys.shape, np.nan)
@@ -277,7 +288,7 @@ class Sketch(HtmlView):
             With a number, an infinity gets one more bin. Times, decimals and integers from 2**53
             get edges of their own type, and fewer bins if it has too few values in that range.
         """
-        return histogram_of(narrowed(self, [column])._summary, bins)
+        return histogram_of(narrowed(self, [column])._summary, _plain(bins))
 
     @property
     def eps(self) -> float:

@@ -43,6 +43,8 @@ logger = logging.getLogger(__name__)
 HOST = "127.0.0.1"
 #: How long a scheduler that has been reached may take to answer.
 ANSWER_SECONDS = 30.0
+#: A pool that grows as needed, and hands back all but a quarter of the GPU for PyTorch to use.
+_DEFAULT_POOL = {"rmm_async": True, "rmm_release_threshold": "0.25"}
 
 
 class ClusterError(StrataError, ConnectionError):
@@ -164,6 +166,10 @@ def local_arguments(profile: Cpu | Cuda, home: Path) -> dict[str, Any]:
         arguments["local_directory"] = str(home / os.path.expanduser(profile.local_directory))
     if devices := arguments.get("CUDA_VISIBLE_DEVICES"):
         arguments["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
+    chosen = any(setting.startswith("rmm_") for setting in arguments)
+    # dask-cuda imports cuDF if it can, which makes CuPy ask the driver for every array.
+    if isinstance(profile, Cuda) and find_spec("cudf") and not (chosen or profile.over_ucx):
+        arguments |= _DEFAULT_POOL
     return {
         **arguments,
         "host": HOST,

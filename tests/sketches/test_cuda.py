@@ -216,6 +216,10 @@ def test_cudf_frames_stay_on_the_gpu(frame, lazy):
     assert isinstance(codes, cudf.DataFrame)
     expected = ds.QuantileBinner(exact=True).fit_transform(frame)
     pd.testing.assert_frame_equal(codes.to_pandas(), expected, check_dtype=False)
+    levels = ds.QuantileTransformer().fit_transform(given)["specials"]
+    levels = levels.compute() if lazy else levels
+    assert levels.null_count == 0
+    np.testing.assert_array_equal(np.isnan(levels.to_numpy()), frame["specials"].isna())
 
 
 @pytest.mark.gpu

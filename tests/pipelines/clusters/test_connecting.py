@@ -102,6 +102,26 @@ def test_auto_passes_the_cuda_settings_to_dask_cuda(monkeypatch):
     }
 
 
+@pytest.mark.parametrize(
+    ("profile", "installed", "pooled"),
+    [
+        (Cuda(), True, True),
+        (Cuda(), False, False),
+        (Cuda(rmm_async=False), True, False),
+        (Cuda(rmm_pool_size="1GB"), True, False),
+        (Cuda(protocol="ucx"), True, False),
+        (Cpu(), True, False),
+    ],
+)
+def test_with_cudf_memory_is_pooled_unless_the_profile_chooses(
+    monkeypatch, profile, installed, pooled
+):
+    monkeypatch.setattr(clusters, "find_spec", lambda name: installed)
+    arguments = clusters.local_arguments(profile, Path())
+    assert arguments.get("rmm_async", False) is pooled
+    assert ("rmm_release_threshold" in arguments) is pooled
+
+
 @pytest.mark.gpu
 def test_the_cuda_profile_starts_workers_that_compute_on_their_gpu():
     from dask_strata.graphs.run import task_device

@@ -4,7 +4,6 @@ Results stay where the data was: on the host or on the GPU, dense or sparse.
 """
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -55,9 +54,9 @@ class Recoding:
             columns[position] = pd.Series(self.coder.blank, index, dtype)
         if not columns:
             return frame, partition.frame_positions
-        # cuDF never copies here, and refuses to be told so.
-        make = type(frame) if on_gpu(frame) else partial(pd.DataFrame, copy=False)
-        result = make(dict(sorted(columns.items())))
+        # cuDF never copies here, and refuses to be told so. It would turn NaN into null.
+        make, option = (type(frame), "nan_as_null") if on_gpu(frame) else (pd.DataFrame, "copy")
+        result = make(dict(sorted(columns.items())), **{option: False})
         result.index = frame.index
         return result, np.array(sorted(columns), np.int64)
 
