@@ -29,6 +29,7 @@ from dask_strata.sketches.leaf import read_weights, summarise
 from dask_strata.sketches.table import TableSummary
 from dask_strata.sources.base import Piece
 from dask_strata.sources.filters.rows import FilteredPiece
+from dask_strata.sources.index_column import IndexedPiece
 from dask_strata.sources.pieces import FilePiece
 
 
@@ -156,7 +157,7 @@ def _by_file(feed: Feed, watched: Watched, names: Sequence[str]) -> Layer:
 
 def _parted(piece: Piece, number_of: Callable[[str], Any]) -> Iterator[tuple[Any, Piece]]:
     """A piece of small files, cut wherever the number of the file changes."""
-    if isinstance(piece, FilteredPiece):
+    if isinstance(piece, FilteredPiece | IndexedPiece):
         yield from ((n, replace(piece, piece=part)) for n, part in _parted(piece.piece, number_of))
         return
     assert isinstance(piece, FilePiece)

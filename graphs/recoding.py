@@ -80,7 +80,8 @@ class _RecodedPiece:
     def read(self, wanted: Selection, device: Device) -> Partition:
         positions = self.recoding.schema.find(wanted.schema.names)
         slots = np.where(self.chosen.slots >= 0, wanted.slots[self.chosen.slots], -1)
-        partition = self.piece.read(Selection(self.chosen.schema.take(positions), slots), device)
+        stored = replace(wanted, schema=self.chosen.schema.take(positions), slots=slots)
+        partition = self.piece.read(stored, device)
         return self.recoding.take(positions)(replace(partition, device=device))
 
 

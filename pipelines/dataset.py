@@ -18,14 +18,17 @@ from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
 from dask_strata.graphs.io.feeds import Feed, SourceFeed
 from dask_strata.graphs.io.indexing import open_files
 from dask_strata.index.row_features import RowFeatureIndex
-from dask_strata.pipelines.roles import as_names
+from dask_strata.pipelines.roles import as_names, is_name
 from dask_strata.pipelines.views.hook import HtmlView
 from dask_strata.sources import frames
-from dask_strata.sources.files import File, list_files
+from dask_strata.sources.arrow import datasets, tables
+from dask_strata.sources.cells.anndata_objects import as_file, is_anndata
+from dask_strata.sources.files import File
 from dask_strata.sources.filters.conditions import Filter
-from dask_strata.sources.formats import Reader
-from dask_strata.sources.memory import open_memory
+from dask_strata.sources.formats import Reader, data_files
+from dask_strata.sources.memory import open_memory, type_name
 from dask_strata.sources.runs import PARTITION_SIZE
+from dask_strata.sources.scaling import checked_total
 
 
 class Dataset(HtmlView):
@@ -56,15 +59,19 @@ class Dataset(HtmlView):
             self._given = self._given()
         return self._given
 
+    @cached_property
+    def _listed(self) -> Feed:
+        return self._feed.listed()
+
     @property
     def columns(self) -> pd.Index:
         """Every column of any file. A matrix's features come before its `obs` columns."""
-        return self._feed.schema.names
+        return self._listed.schema.names
 
     @property
     def dtypes(self) -> pd.Series:
         """The type in which each column is read."""
-        return pd.Series(self._feed.schema.dtypes, self.columns, copy=True)
+        return pd.Series(self._listed.schema.dtypes, self.columns, copy=True)
 
     @property
     def npartitions(self) -> int:
@@ -80,7 +87,7 @@ class Dataset(HtmlView):
 
     def to_dask_dataframe(self) -> Any:
         """The rows as a Dask DataFrame. Features of a sparse matrix become sparse columns."""
-        return self._feed.to_frame()
+        return self._listed.to_frame()
 
     def to_matrices(self) -> list[Delayed]:
         """For each partition, a delayed pair of its matrix and the names of that matrix's columns.
@@ -111,7 +118,8 @@ def is_paths(data: Any) -> bool:
 
 def is_lazy(data: Any) -> bool:
     """Whether results for `data` should be lazy too."""
-    return isinstance(data, Dataset) or is_paths(data) or dask.is_dask_collection(data)
+    is_stored = is_paths(data) or tables.is_dataset(data)
+    return isinstance(data, Dataset) or is_stored or dask.is_dask_collection(data)
 
 
 def feed_for(data: Any) -> Feed:
@@ -124,6 +132,8 @@ def open_dataset(
     *,
     columns: Iterable[Hashable] | None = None,
     filters: Sequence[Any] | None = None,
+    index: Hashable | None = None,
+    row_total: float | None = None,
     format: str | None = None,
     **reader_options: Any,
 ) -> Dataset:
@@ -133,14 +143,20 @@ def open_dataset(
     ----------
     data
         A path, folder, glob or fsspec URL, or a list of them; a Dask, pandas or cuDF DataFrame;
+        a Polars frame, a pyarrow dataset or anything with `__arrow_c_stream__`; an `AnnData`;
         a Dask, NumPy or CuPy array; a SciPy sparse matrix; or a `Dataset`.
     columns
         The columns to keep, in this order. By default, every column of any file.
     filters
         The rows to keep: a list of `(column, operator, value)`, all of which must hold, or a list
         of such lists, any of which must. The columns need not be among `columns`.
+    index
+        The column that is the index of frames and predictions, such as "obs_names" for cells.
+        It is no feature, and need not be among `columns`.
+    row_total
+        Scale each row of a matrix to this sum, taken over all its features. Sparse stays sparse.
     format
-        "parquet", "csv", "h5ad" or "scdl". By default, the files' names decide.
+        "parquet", "csv", "delta", "h5ad", "zarr" or "scdl". By default, the names decide.
     **reader_options
         `storage_options` for fsspec, `partition_size` ("64MiB" by default), and the options of
         the format, which docs/sources.md lists.
@@ -162,52 +178,84 @@ def open_dataset(
     names = None if columns is None else as_names(columns)
     if names is not None and not names.is_unique:
         raise InvalidValueError(f"columns repeats {listing(names[names.duplicated()].unique())}.")
-    filter = Filter.of(filters)
-    if is_paths(data):
-        files, reader = _listed(data, format, **reader_options)
-        return Dataset(partial(_feed_of_files, files, reader, names, filter))
+    if index is not None and not (is_name(index) or isinstance(index, tuple)):
+        raise InvalidValueError(f"index must be one column's name, not {index!r:.200}.")
+    filter, total = Filter.of(filters), checked_total(row_total)
+    if files := _files(data, {**reader_options, "format": format}):
+        reader = _reader(files, total, **reader_options)
+        return Dataset(partial(_feed_of_files, files, reader, names, filter, index))
     if format is not None or reader_options:
         raise InvalidValueError(
             f"{listing(reader_options or ['format'])} can be set only for files, "
-            f"not for a {type(data).__name__}."
+            f"not for a {type_name(data)}."
         )
-    if isinstance(data, Dataset):
-        if names is None and filter is None:
-            return data
-        feed = data._feed
-    elif dask.is_dask_collection(data):
-        from dask_strata.graphs.io.dask_feeds import feed_of
-
-        feed = feed_of(data)
-    else:
-        feed = SourceFeed(open_memory(data))
+    if isinstance(data, Dataset) and all(each is None for each in (names, filter, index, total)):
+        return data
+    feed = _feed_of_object(data, total)
     if filter:
         filter.check(feed.schema)
         feed = feed.filtered(filter)
-    return Dataset(feed if names is None else feed.select(names))
+    return Dataset(_shaped(feed, names, index))
 
 
-def _listed(
-    paths: Any,
-    format: str | None,
+def _files(data: Any, options: Mapping[str, Any]) -> Sequence[File]:
+    """The files of `data`, or what stands for them. Other data has none."""
+    if is_paths(data):
+        is_listed = isinstance(data, list | tuple) and data and isinstance(data[0], File)
+        return list(data) if is_listed else data_files(data, options)
+    if options["format"] is not None:
+        return []
+    if is_anndata(data):
+        return [as_file(data)]
+    return datasets.files_of(data) if tables.is_dataset(data) else []
+
+
+def _reader(
+    files: Sequence[File],
+    row_total: float | None,
     /,
     storage_options: Mapping[str, Any] | None = None,
     partition_size: int | str = PARTITION_SIZE,
     **options: Any,
-) -> tuple[Sequence[File], Reader]:
+) -> Reader:
     if isinstance(partition_size, str):
         try:
             partition_size = parse_bytes(partition_size)
         except ValueError as error:
             raise InvalidValueError(f"partition_size must be like '64MiB': {error}.") from error
     size = checks.whole_number("partition_size", partition_size, 1, 2**50)
-    is_listed = isinstance(paths, list | tuple) and paths and isinstance(paths[0], File)
-    files = paths if is_listed else list_files(paths, format, storage_options)
-    return files, Reader.of(files, size, options)
+    return Reader.of(files, size, options, row_total)
 
 
 def _feed_of_files(
-    files: Sequence[File], reader: Reader, names: pd.Index | None, filter: Filter | None
+    files: Sequence[File],
+    reader: Reader,
+    names: pd.Index | None,
+    filter: Filter | None,
+    index: Hashable | None,
 ) -> Feed:
-    feed = SourceFeed(open_files(files, reader, names, filter))
+    read = names if names is None or index is None else [*names, index]
+    source = open_files(files, reader, read, filter)
+    return _shaped(SourceFeed(source, unlisted=source.unlisted), names, index)
+
+
+def _feed_of_object(data: Any, row_total: float | None) -> Feed:
+    if dask.is_dask_collection(data):
+        from dask_strata.graphs.io.dask_feeds import feed_of
+
+        return feed_of(data, row_total)
+    if not (isinstance(data, Dataset) or tables.speaks_arrow(data)):
+        return SourceFeed(open_memory(data, row_total))
+    if row_total is not None:
+        raise InvalidValueError(
+            f"row_total cannot be set for a {type_name(data)}. Set it where a matrix, an AnnData "
+            "or their files are opened."
+        )
+    return data._feed if isinstance(data, Dataset) else SourceFeed(tables.open_arrow(data))
+
+
+def _shaped(feed: Feed, names: pd.Index | None, index: Hashable | None) -> Feed:
+    if index is not None:
+        feed.schema.positions([index])
+        feed = feed.indexed_by(index)
     return feed if names is None else feed.select(names)

@@ -42,4 +42,4 @@ def typed(key: str, text: str) -> Any:
         value = json.loads(text)
     except (ValueError, RecursionError):
         return text
-    return text if isinstance(value, float) else value
+    return text if isinstance(value, float) and key != "row_total" else value

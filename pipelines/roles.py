@@ -8,6 +8,7 @@ import pandas as pd
 from dask_strata.errors import InvalidValueError
 from dask_strata.graphs.io.feeds import Feed
 from dask_strata.partition import name_index
+from dask_strata.sources.arrow.tables import as_pandas, speaks_arrow
 
 
 def is_name(value: Any) -> bool:
@@ -54,7 +55,7 @@ def arrange(
     for role, value in given.items():
         if role not in positions:
             positions[role] = len(feed.schema)
-            feed = feed.attach(f"<{role}>", value)
+            feed = feed.attach(f"<{role}>", as_pandas(value) if speaks_arrow(value) else value)
     return feed, positions
 
 

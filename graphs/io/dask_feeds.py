@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any, Self
 
 import dask
@@ -22,18 +22,31 @@ from dask_strata.graphs.private_dask import example_of, untuned
 from dask_strata.partition import Schema, Selection, name_index, with_column
 from dask_strata.sources.filters.conditions import Filter
 from dask_strata.sources.filters.rows import kept_rows
-from dask_strata.sources.memory import schema_of
+from dask_strata.sources.memory import as_matrix, scaled_schema, schema_of
+from dask_strata.sources.scaling import scaled
 
 
-def feed_of(collection: Any) -> Feed:
+def feed_of(collection: Any, row_total: float | None = None) -> Feed:
     """The feed of a Dask frame, series or array."""
+    feed: Feed
     if hasattr(type(collection), "divisions"):
-        return FrameFeed(collection.to_frame() if collection.ndim == 1 else collection)
-    if collection.ndim == 2:
-        if np.isnan(collection.shape[1]):
-            raise InvalidValueError("The array's width is unknown. Call compute_chunk_sizes().")
-        collection = collection.rechunk({1: -1}) if collection.numblocks[1] > 1 else collection
-    return ArrayFeed(collection)
+        feed = FrameFeed(collection.to_frame() if collection.ndim == 1 else collection)
+    else:
+        if collection.ndim == 2:
+            if np.isnan(collection.shape[1]):
+                raise InvalidValueError("The array's width is unknown. Call compute_chunk_sizes().")
+            collection = collection.rechunk({1: -1}) if collection.numblocks[1] > 1 else collection
+        feed = ArrayFeed(collection)
+    if row_total is None:
+        return feed
+    dtype = scaled_schema(feed.schema, feed.example).dtypes[0]
+    meta = as_matrix(feed.example).astype(dtype)
+    matrix = collection[:, None] if collection.ndim == 1 else collection
+    return ArrayFeed(matrix.map_blocks(_scaled, row_total, meta=meta))
+
+
+def _scaled(block: Any, total: float) -> Any:
+    return scaled(as_matrix(block), total)
 
 
 def _inputs_of(collection: Any) -> Inputs:
@@ -51,11 +64,13 @@ class FrameFeed(Feed):
     joined: tuple[Hashable, ...] = ()
     #: Applied once the columns are chosen, so that Dask still reads no others.
     filters: tuple[Filter, ...] = ()
+    #: The column that is also the index, if there is one. It too is applied late.
+    index_names: tuple[Hashable, ...] = ()
 
     @cached_property
     def source_schema(self) -> Schema:
         schema = schema_of(self.example)
-        return replace(schema, is_feature=~schema.names.isin(self.joined))
+        return replace(schema, is_feature=~schema.names.isin([*self.joined, *self.index_names]))
 
     @property
     def npartitions(self) -> int:
@@ -63,7 +78,7 @@ class FrameFeed(Feed):
 
     @property
     def divisions(self) -> tuple[Any, ...]:
-        return tuple(self.frame.divisions)
+        return (None,) * (self.npartitions + 1) if self.index_names else tuple(self.frame.divisions)
 
     @property
     def example(self) -> Any:
@@ -71,7 +86,7 @@ class FrameFeed(Feed):
 
     @property
     def empty_index(self) -> pd.Index:
-        return to_host(self.example.index)
+        return to_host(reduce(_indexed, self.index_names, self.example).index)
 
     def to_frame(self) -> Any:
         return self._chosen_frame().copy()
@@ -95,7 +110,11 @@ class FrameFeed(Feed):
             with_column, own, values, name, meta=meta, align_dataframes=False,
             enforce_metadata=False,
         )  # fmt: skip
-        return replace(self, frame=frame, chosen=None, filters=(), joined=(*self.joined, name))
+        joined = (*self.joined, *self.index_names, name)
+        return replace(self, frame=frame, chosen=None, filters=(), index_names=(), joined=joined)
+
+    def indexed_by(self, name: Hashable) -> Self:
+        return replace(self, index_names=(name,), unlisted=(*self.unlisted, name))
 
     def filtered(self, filter: Filter) -> Self:
         return replace(self, filters=(*self.filters, filter), counted=[])
@@ -103,10 +122,14 @@ class FrameFeed(Feed):
     def _chosen_frame(self) -> Any:
         names = self.selection.schema.names
         tested = [name for filter in self.filters for name in filter.names]
-        frame = _with_columns(self.frame, name_index(dict.fromkeys([*names, *tested])))
+        needed = dict.fromkeys([*names, *tested, *self.index_names])
+        frame = _with_columns(self.frame, name_index(needed))
         for filter in self.filters:
             keep = partial(kept_rows, filter=filter)
             frame = frame.map_partitions(keep, meta=example_of(frame), enforce_metadata=False)
+        for name in self.index_names:
+            meta, index = _indexed(example_of(frame), name), partial(_indexed, name=name)
+            frame = frame.map_partitions(index, meta=meta, enforce_metadata=False).clear_divisions()
         return _with_columns(frame, names)
 
     def _wanted(self) -> Selection:
@@ -127,6 +150,10 @@ class FrameFeed(Feed):
 
 def _with_columns(frame: Any, names: pd.Index) -> Any:
     return frame if names.equals(name_index(frame.columns)) else frame[list(names)]
+
+
+def _indexed(frame: Any, name: Hashable) -> Any:
+    return frame.set_index([name], drop=False)
 
 
 def _apply(frame: Any, shared: Pass) -> Any:
@@ -161,6 +188,9 @@ class ArrayFeed(Feed):
     @property
     def numbers_rows(self) -> bool:
         return self.was_numbered or super().numbers_rows
+
+    def indexed_by(self, name: Hashable) -> Self:
+        raise InvalidValueError("The results of a Dask array are arrays, which have no index.")
 
     def filtered(self, filter: Filter) -> Self:
         chunks = ((np.nan,) * self.npartitions, *self.array.chunks[1:])

@@ -33,6 +33,7 @@ from dask_strata.sources.copies import MOST_PASSES
 from dask_strata.sources.files import File, any_within
 from dask_strata.sources.filters.conditions import Filter
 from dask_strata.sources.filters.rows import filtered
+from dask_strata.sources.index_column import indexed
 from dask_strata.sources.memory import MemoryPiece
 
 _ADVICE = "Lower partition_size in open_dataset, or give a Dask collection smaller partitions."
@@ -80,6 +81,8 @@ class Feed(ABC):
     source: Source | None = None
     #: None chooses every column.
     chosen: pd.Index | None = None
+    #: Chosen columns that a user has to name in order to see them.
+    unlisted: tuple[Hashable, ...] = ()
     attached: tuple[tuple[Schema, Inputs], ...] = ()
     #: The text columns that a file may give as Arrow dictionaries.
     encoded: tuple[Hashable, ...] = ()
@@ -128,20 +131,31 @@ class Feed(ABC):
         return index.select(features)
 
     @abstractmethod
+    def indexed_by(self, name: Hashable) -> Self:
+        """With a column as the index of frames. It is then neither listed nor a feature."""
+
+    def listed(self) -> Self:
+        """Without the columns that were not asked for, and show only when they are."""
+        names = self.selection.schema.names
+        return self.select(names[~names.isin(self.unlisted)]) if self.unlisted else self
+
+    @abstractmethod
     def filtered(self, filter: Filter) -> Self:
         """Only the rows that a checked `filter` keeps. Nothing may be attached yet."""
 
     @property
     def empty_index(self) -> pd.Index:
         """An index of no rows, of the kind that lazy results declare."""
-        return pd.RangeIndex(0)
+        given = self.source.empty_index if self.source else None
+        return pd.RangeIndex(0) if given is None else given
 
     def to_frame(self) -> Any:
         """The rows as a Dask frame."""
         schema = self.schema
         if self.source and self.source.index is not None:
             schema = frames.able_to_be_missing(schema, self.source.index)
-        return self.map_frames("read", frames.as_frame, frames.empty_frame(schema), schema)
+        meta = frames.empty_frame(schema).set_axis(self.empty_index)
+        return self.map_frames("read", frames.as_frame, meta, schema)
 
     @abstractmethod
     def _inputs(self) -> tuple[Inputs, Selection]:
@@ -172,7 +186,7 @@ class Feed(ABC):
     def select(self, names: Iterable[Hashable]) -> Self:
         """Only these columns, in this order, and then the attached ones."""
         own = self.selection.schema
-        return replace(self, chosen=own.names.take(own.positions(names)))
+        return replace(self, chosen=own.names.take(own.positions(names)), unlisted=())
 
     def as_dictionaries(self, names: Iterable[Hashable]) -> Self:
         """Hint that tasks want these columns' codes, so that Parquet need not spell them out."""
@@ -220,7 +234,7 @@ class Feed(ABC):
         every result will be computed, `in_order` lets a task go on reading where another stopped.
         """
         inputs, wanted = self._inputs()
-        shared = self._pass(function, args, wanted)
+        shared = self._pass(function, args, replace(wanted, with_index=numbered))
         extras = [values for _, values in self.attached]
         token = tokenize(inputs.token, [values.token for values in extras], shared, numbered)
         settings = constant(f"{stage}_settings", token, shared)
@@ -307,6 +321,10 @@ class SourceFeed(Feed):
     def filtered(self, filter: Filter) -> Self:
         source = filtered(self.source, filter, tokenize(self.source.token, filter))
         return replace(self, source=source, counted=[])
+
+    def indexed_by(self, name: Hashable) -> Self:
+        source = indexed(self.source, name, tokenize(self.source.token, "index", name))
+        return replace(self, source=source, unlisted=(*self.unlisted, name))
 
     def _inputs(self) -> tuple[Inputs, Selection]:
         pieces = [literal(piece) for piece in self.source.pieces]

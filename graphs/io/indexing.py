@@ -12,7 +12,7 @@ from dask_strata.sources.catalog import Catalog
 from dask_strata.sources.files import File
 from dask_strata.sources.filters.conditions import Filter
 from dask_strata.sources.filters.skipping import files_to_open
-from dask_strata.sources.formats import Reader
+from dask_strata.sources.formats import Reader, unlisted
 
 # A local footer takes less time than a task's round trip. Any other header takes more.
 _LOCAL_FOOTERS_A_TASK = 64
@@ -39,11 +39,12 @@ def open_files(
             opened, catalog = files, _catalog(files, reader)
     reader.check(catalog)
     token = tokenize(_token(opened, reader), filter) if filter else _token(files, reader)
-    return replace(catalog.source(token, reader.partition_size, wanted, filter), files=files)
+    source = catalog.source(token, reader.partition_size, wanted, filter)
+    return replace(source, files=[file for file in files if file.fs], unlisted=unlisted(catalog))
 
 
 def _catalog(files: Sequence[File], reader: Reader) -> Catalog:
-    if len(files) <= _LOCAL_FOOTERS_A_TASK and all(map(_is_quick, files)):
+    if not files[0].fs or (len(files) <= _LOCAL_FOOTERS_A_TASK and all(map(_is_quick, files))):
         return reader.catalog(files)
     catalog: Catalog = run.compute(catalog_layer(files, reader))[0]
     return catalog
@@ -60,7 +61,7 @@ def _token(files: Sequence[File], reader: Reader) -> str:
 
 
 def _is_quick(file: File) -> bool:
-    return file.is_local and file.format == "parquet"
+    return file.is_local and file.format in ("parquet", "delta")
 
 
 def _batches(files: Sequence[File]) -> Iterator[list[File]]:

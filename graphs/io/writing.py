@@ -18,6 +18,7 @@ from dask_strata.graphs import run
 from dask_strata.graphs.io.feeds import Feed
 from dask_strata.partition import Partition
 from dask_strata.sources import own_output
+from dask_strata.sources.cells.matrices import CELL_NAMES
 from dask_strata.sources.files import listed_folders
 
 #: Present while a folder takes parts. A worker that does not see it writes nothing.
@@ -37,6 +38,7 @@ def write_parts(feed: Feed, folder: str, prefix: str = "part") -> int:
     # An h5ad file names its rows by their numbers.
     if is_h5ad := bool(feed.schema.in_matrix.any()):
         require("anndata")
+    named = is_h5ad or feed.empty_index.name is not None
     # The folder's name is new each time, so no earlier result can stand in for this one.
     layer = feed.map(
         "write",
@@ -44,7 +46,7 @@ def write_parts(feed: Feed, folder: str, prefix: str = "part") -> int:
         list(feed.schema.names),
         folder,
         prefix,
-        numbered=is_h5ad,
+        numbered=named,
         in_order=True,
     )
     storage.write_file(f"{folder}/{OPEN}", b"")
@@ -73,6 +75,8 @@ def _write_part(partition: Partition, names: list[Hashable], folder: str, prefix
 
 
 def _parquet(frame: pd.DataFrame) -> bytes:
+    if frame.index.name is not None:
+        frame = frame.reset_index(drop=frame.index.name in frame.columns)
     # pandas needs its notes to read large integers beside nulls, and fails on those of Arrow types.
     noted = frame.loc[:, [not isinstance(dtype, pd.ArrowDtype) for dtype in frame.dtypes]]
     notes = pa.Schema.from_pandas(noted, preserve_index=False).metadata
@@ -83,7 +87,8 @@ def _parquet(frame: pd.DataFrame) -> bytes:
 def _h5ad(matrix: Any, features: list[Hashable], annotations: pd.DataFrame) -> bytes:
     anndata, buffer = require("anndata"), io.BytesIO()
     genes = pd.DataFrame(index=pd.Index(map(str, features), dtype=object))
-    cells = annotations.set_axis(pd.Index(annotations.index.astype(str), dtype=object))
+    named = annotations.get(CELL_NAMES, annotations.index)
+    cells = annotations.set_axis(pd.Index(map(str, named), dtype=object))
     # As anndata's own writer does: older readers know no other text that may be missing.
     for name in cells.select_dtypes(["object", "string"]):
         cells[name] = pd.Categorical(cells[name].astype(object))

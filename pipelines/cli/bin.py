@@ -32,9 +32,8 @@ def bin(
     kept, weighing = column_names(data, keep), [weights] if weights else []
     names = column_names(data, columns)
     features = [n for n in names or feature_names(feed_for(data), {}) if n not in kept + weighing]
-    written = (
-        open_dataset(data, columns=dict.fromkeys(kept + features + weighing)) if names else data
-    )
+    shown = kept + features + weighing if names else [*data.columns, *kept]
+    written = open_dataset(data, columns=dict.fromkeys(shown))
     fitted = QuantileBinner.load(binner) if binner else None
     if fitted is not None and (both := [name for name in kept if name in fitted.n_bins_.index]):
         raise InvalidValueError(f"--keep names {listing(both)}, which {binner} would bin.")

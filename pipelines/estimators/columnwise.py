@@ -30,6 +30,8 @@ from dask_strata.sketches.cuts import Cuts
 from dask_strata.sketches.table import TableSummary
 from dask_strata.sketches.transforms.coders import Coder
 from dask_strata.sketches.transforms.recoding import UNFITTED, Recoding
+from dask_strata.sources.arrow import tables
+from dask_strata.sources.cells import anndata_objects
 
 
 class Columnwise(HtmlView, OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -53,6 +55,12 @@ class Columnwise(HtmlView, OneToOneFeatureMixin, TransformerMixin, BaseEstimator
     def _as_output(self, result: Any) -> Any:
         own = getattr(self, "_sklearn_output_config", {})
         wanted = own.get("transform", get_config()["transform_output"])
+        if wanted != "default" and tables.speaks_arrow(result):
+            if type(result).__module__.startswith(wanted):
+                return result
+            result = tables.as_pandas(result).reset_index(drop=True)
+        elif wanted != "default" and anndata_objects.is_anndata(result):
+            result = result.to_df()
         is_frame = isinstance(result, pd.DataFrame)
         if wanted in ("default", is_frame and "pandas") or is_lazy(result) or on_gpu(result):
             return result
@@ -90,9 +98,17 @@ class Columnwise(HtmlView, OneToOneFeatureMixin, TransformerMixin, BaseEstimator
         """Apply `coder_for(whether the data is sparse)`, and return the kind of data that came."""
         check_fitted(self)
         X = _checked_array(X, self, min_rows=0)
-        feed, lazy = feed_for(X), is_lazy(X)
+        feed, lazy = feed_for(X).listed(), is_lazy(X)
+        if is_cells := anndata_objects.is_anndata(X):
+            feed = feed.select(feed.schema.names[feed.schema.in_matrix])
         schema, coder = feed.schema, coder_for(feed.schema.sparse)
-        numbers = self._numbers(schema, from_files=lazy and feed.source is not None)
+        numbers = self._numbers(schema, from_files=is_cells or (lazy and feed.source is not None))
+        if not lazy and tables.speaks_arrow(X):
+            # The other columns pass through as they are, and never see pandas.
+            recoding = _recoding(coder, *self._as_fitted(schema, numbers))
+            fitted = recoding.take(np.flatnonzero(recoding.numbers != UNFITTED))
+            frame = graphs.frames(feed.select(fitted.schema.names), fitted, lazy=False, gpu=False)
+            return tables.with_columns(X, frame, recoding.schema.names)
         if not schema.in_matrix.any():
             gpu = on_gpu(X if feed.source else feed.example)
             recoding = _recoding(coder, *self._as_fitted(schema, numbers))
@@ -103,7 +119,8 @@ class Columnwise(HtmlView, OneToOneFeatureMixin, TransformerMixin, BaseEstimator
         recoding = _recoding(coder, schema, numbers)
         if lazy and feed.source:
             return Dataset(graphs.recoded(feed.source, feed.selection, recoding))
-        return graphs.matrices(feed, recoding)
+        matrix = graphs.matrices(feed, recoding)
+        return anndata_objects.like(X, matrix) if is_cells else matrix
 
     def _numbers(self, schema: Schema, from_files: bool) -> Any:
         """For each column of `schema`, its number among the fitted ones."""
@@ -175,6 +192,10 @@ def _checked_array(X: Any, estimator: Columnwise, min_rows: int = 1) -> Any:
     """Hold arrays and lists in memory to scikit-learn's rules. Other data goes on as it is."""
     if is_lazy(X) or on_gpu(X) or isinstance(X, pd.DataFrame | pd.Series | np.ma.MaskedArray):
         return X
+    if anndata_objects.is_anndata(X):
+        return X
+    if tables.speaks_arrow(X):
+        return tables.reusable(X)
     keeps_type = getattr(getattr(X, "dtype", None), "kind", "O") in "biufMm"
     try:
         return check_array(

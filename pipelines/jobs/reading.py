@@ -20,13 +20,13 @@ from dask_strata.pipelines.ordered import keep_ordered
 from dask_strata.pipelines.sketching import Sketch, narrowed
 from dask_strata.sources.files import File, any_within, list_files
 from dask_strata.sources.filters.conditions import Filter
-from dask_strata.sources.formats import Reader
+from dask_strata.sources.formats import Reader, data_files
 from dask_strata.sources.runs import PARTITION_SIZE
 
 
 def job_files(job: JobSpec) -> list[File]:
     """Each file once, even if two sources name it."""
-    files = list_files(job.sources, job.reader.get("format"), job.reader.get("storage_options"))
+    files = data_files(job.sources, job.reader)
     local, results = [file for file in files if file.is_local], f"{job.output}/versions"
     # Resolving is slow, and a file that is no link lies where the others of its folder do.
     apart = {f.path if os.path.islink(f.path) else f.path.rpartition("/")[0]: f for f in local}

@@ -39,7 +39,7 @@ def _rows_shown(n_rows: int) -> int:
 
 
 def _dataset(data: Any) -> list[Markup]:
-    feed = data._feed
+    feed = data._feed.listed()
     schema = feed.schema
     # Counting the rows of a Dask collection would compute it.
     rows = {"rows": sum(counts)} if feed.source and (counts := feed.known_row_counts) else {}

@@ -115,6 +115,8 @@ class Selection:
     slots: Positions
     #: Text columns that `Partition.arrow` may give as dictionary arrays, where a file has them so.
     encoded: tuple[Hashable, ...] = ()
+    #: Whether the pass uses the rows' index, so that one made of a column has to be read.
+    with_index: bool = False
 
     @classmethod
     def of(cls, source: Schema, names: Iterable[Hashable]) -> Self:
@@ -122,6 +124,14 @@ class Selection:
         slots = np.full(len(source), -1, np.int64)
         slots[positions] = np.arange(len(positions))
         return cls(source.take(positions), slots)
+
+    def including(self, columns: Schema, positions: Positions) -> Self:
+        """With the source's `columns` too, which stand there at `positions`. New ones come last."""
+        if not len(extra := np.flatnonzero(self.slots[positions] < 0)):
+            return self
+        slots = self.slots.copy()
+        slots[positions[extra]] = len(self.schema) + np.arange(len(extra))
+        return replace(self, schema=self.schema + columns.take(extra), slots=slots)
 
 
 @dataclass(eq=False)
@@ -132,7 +142,7 @@ class ArrowColumns:
     columns: pd.Index
     #: Their dtypes in the frame.
     dtypes: NDArray[np.object_]
-    index: pd.RangeIndex
+    index: pd.Index
 
     def values(self, local: int) -> Any:
         """One column in its dtype, sharing Arrow's memory where that can be done."""
@@ -202,9 +212,29 @@ class Partition:
 
     def numbered(self, start: int) -> Self:
         """A copy whose rows are numbered from `start`."""
+        return self.with_index(pd.RangeIndex(start, start + self.n_rows))
+
+    def with_index(self, index: pd.Index) -> Self:
         table = replace(self.table) if self.is_arrow else self.table.copy(deep=False)
-        table.index = pd.RangeIndex(start, start + self.n_rows)
+        table.index = index
         return replace(self, table=table)
+
+    def without_columns_from(self, first: int) -> Self:
+        """Only the columns whose positions are below `first`."""
+        table, local = self.table, np.flatnonzero(self.frame_positions < first)
+        if self.is_arrow:
+            arrays = [table.arrays[i] for i in local]
+            table = ArrowColumns(arrays, table.columns[local], table.dtypes[local], table.index)
+        elif len(local) < len(self.frame_positions):
+            table = table.iloc[:, local.tolist()]
+        matrix, inside = self.matrix, np.flatnonzero(self.matrix_positions < first)
+        if len(inside) < len(self.matrix_positions):
+            matrix = matrix[:, inside] if len(inside) else None
+        positions = {
+            "frame_positions": self.frame_positions[local],
+            "matrix_positions": self.matrix_positions[inside],
+        }
+        return replace(self, table=table, matrix=matrix, **positions)
 
     def with_column(self, position: int, name: Hashable, values: Any) -> Self:
         """A copy with `values` added to the table, row for row."""

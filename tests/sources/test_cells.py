@@ -9,7 +9,7 @@ import scipy.sparse
 
 import dask_strata as ds
 from dask_strata.pipelines.dataset import feed_for
-from dask_strata.sources import h5ad
+from dask_strata.sources.cells import anndata_files
 
 Q = [0, 0.25, 0.5, 0.9, 1]
 LAYOUTS = {"csr": scipy.sparse.csr_matrix, "csc": scipy.sparse.csc_matrix, "dense": np.asarray}
@@ -79,7 +79,7 @@ def test_the_index_of_files_with_different_genes(write, tmp_path):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_row_ranges_of_every_layout_and_layer(write, anndata, monkeypatch, layout):
-    monkeypatch.setattr(h5ad, "_CSC_ENTRIES_AT_ONCE", 50)
+    monkeypatch.setattr(anndata_files, "_CSC_ENTRIES_AT_ONCE", 50)
     rng, genes = np.random.default_rng(0), list("abcdefghijkl")
     x, counts, raw = (rng.poisson(0.5, (90, 12)).astype(t) for t in ("f4", "i4", "f8"))
     obs = {
@@ -113,14 +113,14 @@ def test_a_csc_file_is_passed_over_a_few_times_at_most(
     x = np.random.default_rng(0).poisson(0.5, (101, 8)).astype("f4")
     x[20:60] = x[:, 3] = 0
     data = ds.open_dataset(write("a", x, "abcdefgh", "csc"), partition_size=partition_size)
-    passes, entries = [], h5ad._csc_entries
+    passes, entries = [], anndata_files._csc_entries
 
     def counted(*args):
         passes.append(1)
         yield from entries(*args)
 
-    monkeypatch.setattr(h5ad, "_csc_entries", counted)
-    monkeypatch.setattr(h5ad, "_CSC_ENTRIES_AT_ONCE", 40)
+    monkeypatch.setattr(anndata_files, "_csc_entries", counted)
+    monkeypatch.setattr(anndata_files, "_CSC_ENTRIES_AT_ONCE", 40)
     with dask.config.set(scheduler="threads"):
         np.testing.assert_array_equal(aligned(data), x)
         assert data.npartitions > 1

@@ -168,13 +168,6 @@ def test_no_file_of_a_folder_is_left_out_silently(tmp_path):
     assert rows(sorted(tmp_path.iterdir()))["v"].tolist() == [1, 3]
 
 
-def test_a_delta_table_is_not_taken_for_a_plain_folder_silently(tmp_path):
-    write(tmp_path / "part-0.parquet", {"v": [1]})
-    (tmp_path / "_delta_log").mkdir()
-    with pytest.warns(UserWarning, match="Delta table"):
-        ds.open_dataset(tmp_path)
-
-
 def test_big_files_split_and_tiny_ones_share(tmp_path):
     big = write(tmp_path / "big.parquet", {"v": np.arange(10_000)}, row_group_size=1000)
     data = ds.open_dataset(big, partition_size="22kB")

@@ -1,7 +1,7 @@
 """What a stage reads: a schema, and one recipe for each partition."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from dask_strata.device import Device
@@ -36,6 +36,8 @@ class Source:
     token: str
     #: Whether frames come with an index of their own. Otherwise rows are numbered from 0.
     indexed: bool = False
+    #: That index without rows, if `index=` made it of a column.
+    empty_index: Any = field(default=None, kw_only=True)
     #: The first partition, if it is in memory.
     example: Any = None
     #: How many reads fetch a column, if it is dense, on the host, and costs only its own share.
@@ -47,3 +49,5 @@ class Source:
     files: Sequence[File] = ()
     #: Runs of pieces that cost least when they are read in order: see `streams.py`.
     streams: Sequence[range] = ()
+    #: Columns that a user has to name in order to see them.
+    unlisted: tuple[Hashable, ...] = ()

@@ -16,13 +16,14 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 from urllib.parse import unquote
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from dask_strata import atomic, checks
+from dask_strata import atomic
 from dask_strata.errors import (
     MACHINE_ERRNOS,
     FileAccessError,
@@ -31,20 +32,12 @@ from dask_strata.errors import (
     StrataError,
     listing,
 )
-from dask_strata.sources import own_output
+from dask_strata.sources import kinds, own_output
 from dask_strata.storage import PathLike
 
 logger = logging.getLogger(__name__)
 
-FORMATS = ("parquet", "csv", "h5ad", "scdl")
-_FORMAT_OF_SUFFIX = {
-    **dict.fromkeys(("parquet", "parq", "pq"), "parquet"),
-    **dict.fromkeys(("csv", "tsv", "tab"), "csv"),
-    "h5ad": "h5ad",
-}
-_COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd|lz4|zip|snappy)$")
 _NOT_DATA = re.compile(r"^(readme|licen[cs]e|notice)|\.(md|json|ya?ml|crc|log|html|png|py|tmp)$")
-_SCDL_MARKS = ("/row_ptr.npy", "/col_ptr.npy", "/header.sch")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "created", "ETag", "etag")
 
@@ -54,7 +47,7 @@ Found = dict[str, tuple[int, str]]
 
 @dataclass(frozen=True)
 class File:
-    """A data file, or an SCDL folder."""
+    """A data file, or the folder of an SCDL or Zarr store."""
 
     fs: Any
     #: Within `fs`, and absolute, since workers have working folders of their own.
@@ -65,8 +58,9 @@ class File:
     format: str = ""
     #: The machine that listed it. Another may have a copy of its own, with another time.
     host: str = field(default_factory=socket.gethostname, compare=False, kw_only=True)
-    #: The `name=value` folders above the file, as each column's name, value and type.
-    hive: tuple[tuple[str, int | str | None, type], ...] = ()
+    #: Columns with one value in all its rows, such as the `name=value` folders above it: each
+    #: one's name, value and type. The type is `int`, `str` or one of Arrow's.
+    hive: tuple[tuple[str, Any, Any], ...] = ()
     #: The folder that its listing started from.
     root: str = ""
 
@@ -83,10 +77,7 @@ class File:
     def reading(self) -> Iterator[None]:
         """Name this file in whatever goes wrong, and refuse it if it changed since its listing."""
         try:
-            if not self.size and self.format != "scdl":
-                raise InvalidValueError(f"{self.name} is empty: it has 0 bytes.")
-            if self.is_local and self._has_changed():
-                raise self.changed()
+            self._check()
             yield
         except (StrataError, MemoryError):
             raise
@@ -98,17 +89,33 @@ class File:
             number = errno.EIO if isinstance(error, ConnectionError | TimeoutError) else None
             if (number := number or getattr(error, "errno", None)) in MACHINE_ERRNOS:
                 raise FileAccessError(number, f"Cannot read {self.name}: {error}") from error
+            if kind := kinds.unread_kind(self.path):
+                raise InvalidValueError(
+                    f"{self.name} is {kind} by its name, and cannot be read as {self.format}. "
+                    f"{kinds.READ}. Convert it, or load it and pass the frame or table."
+                ) from error
             # Each library has errors of its own for a damaged file.
             raise InvalidValueError(
                 f"Cannot read {self.name} as {self.format}: {str(error).rstrip('.')}. "
-                "It may be truncated or damaged. If it is of another kind, set format."
+                "It may be truncated or damaged. If it is of another kind, set format: "
+                f"{kinds.READ}."
             ) from error
+
+    def _check(self) -> None:
+        if not self.size and self.format != "scdl":
+            raise InvalidValueError(f"{self.name} is empty: it has 0 bytes.")
+        if self.is_local and self._has_changed():
+            raise self.changed()
 
     def _has_changed(self) -> bool:
         # A CSV file's rows have a checksum, so its time does not matter.
         timed = self.format != "csv" and self.host == socket.gethostname()
         if self.format == "scdl":
             parts = (f"{self.path}/{name}.npy" for name in ("data", "col_ptr", "row_ptr"))
+            return timed and any(_stamp(self.fs, part)[1] > self.modified for part in parts)
+        if self.format == "zarr" and os.path.isdir(self.path):
+            # Writing a store again replaces everything at its top.
+            parts = (part.path for part in os.scandir(self.path) if part.name in kinds.MARKS)
             return timed and any(_stamp(self.fs, part)[1] > self.modified for part in parts)
         size, modified = _stamp(self.fs, self.path)
         return size != self.size or (timed and modified != self.modified)
@@ -128,10 +135,11 @@ def list_files(
     format: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> list[File]:
-    """The data files under `paths`. Any part of the list opens with the same hive columns."""
-    if format is not None:
-        named = _FORMAT_OF_SUFFIX.get(str(format).lower(), str(format).lower())
-        format = checks.choice("format", named, FORMATS)
+    """The data files under `paths`. Any part of the list opens with the same hive columns.
+
+    A Delta table stands as its log, which `formats.data_files` replaces by its live files.
+    """
+    format = None if format is None else kinds.checked_format(format)
     if not isinstance(storage_options, Mapping | None):
         raise InvalidValueError(f"storage_options must be a mapping, not {storage_options!r}.")
     items = [paths] if isinstance(paths, str | os.PathLike) else paths
@@ -142,16 +150,16 @@ def list_files(
     for path in texts:
         try:
             fs, target = fsspec.url_to_fs(path, **(storage_options or {}))
-            root, found = _expand(fs, target)
+            root, found = _expand(fs, target, format)
             found = found if target in found else _without_own_output(fs, root, found)
         except (OSError, ValueError, ImportError) as error:
             kind = MissingFileError if isinstance(error, FileNotFoundError) else FileAccessError
             raise kind(f"Cannot open {path}: {error}") from error
         listed = [File(fs, name, *found[name], root=root) for name in sorted(found, key=_natural)]
         if list(found) == [target]:
-            files.append(replace(listed[0], format=format or _likely_format(target)))
+            files.append(replace(listed[0], format=format or kinds.likely_format(target)))
         else:
-            files += _data_among(_with_scdl_folded(listed), path, format)
+            files += _data_among(_with_folders_folded(listed, format), path, format)
         roots.append(f"/{root.lstrip('/')}")
     return _with_hive(files, posixpath.commonpath(roots))
 
@@ -183,19 +191,19 @@ def _without_own_output(fs: Any, root: str, found: Found) -> Found:
     return {path: stamp for path, stamp in found.items() if path not in ours}
 
 
-def _expand(fs: Any, target: str) -> tuple[str, Found]:
+def _expand(fs: Any, target: str, format: str | None) -> tuple[str, Found]:
     """The folder that `target` starts from, and the files that it names."""
     if fs.isdir(target):
-        if fs.isdir(f"{target}/_delta_log"):
-            warnings.warn(
-                f"{target} is a Delta table. Its log is not read, so files that it has replaced or "
-                "deleted count too. To leave them out, list the table's current files.",
-                stacklevel=5,
-            )
+        if format in (None, "delta") and fs.isdir(log := f"{target}/{kinds.DELTA_LOG}"):
+            return target, {log: (0, "")}
+        if format is None and "=" in posixpath.basename(target):
+            _warn_within_delta(fs, target)
         return target, _walk(fs, target)
     if not glob.has_magic(target) or fs.isfile(target):
         return posixpath.dirname(target), {target: _stamp(fs, target)}
     root = posixpath.dirname(re.split(r"[*?[]", target)[0])
+    if format is None:
+        _warn_within_delta(fs, root)
     found: Found = {}
     for match, info in fs.glob(target, detail=True).items():
         if not _is_hidden(match[len(root) :]):
@@ -206,10 +214,24 @@ def _expand(fs: Any, target: str) -> tuple[str, Found]:
     return root, found
 
 
+def _warn_within_delta(fs: Any, folder: str) -> None:
+    while "=" in posixpath.basename(folder):
+        folder = posixpath.dirname(folder)
+    if folder and fs.isdir(f"{folder}/{kinds.DELTA_LOG}"):
+        warnings.warn(
+            f"These files lie in the Delta table {folder}, so some may have been replaced or "
+            "deleted. Open the table itself with filters, or set format to 'parquet'.",
+            stacklevel=6,
+        )
+
+
 def _walk(fs: Any, root: str) -> Found:
+    """The files under `root` that are not hidden, and the `kinds.MARKS`."""
     if not isinstance(fs, LocalFileSystem):
         infos = fs.find(root, detail=True).items()
-        return {p: _stamp(fs, p, info) for p, info in infos if not _is_hidden(p[len(root) :])}
+        shown = {p: _stamp(fs, p, info) for p, info in infos if not _is_hidden(p[len(root) :])}
+        marks = (_hidden_mark(root, path) for path, _ in infos if path not in shown)
+        return shown | dict.fromkeys(filter(None, marks), (0, ""))
     # Unlike fsspec, this follows links, and reports a folder that it may not read.
     found, visited = {}, set()
     for folder, below, names in os.walk(root, onerror=_raise, followlinks=True):
@@ -217,10 +239,18 @@ def _walk(fs: Any, root: str) -> Found:
             below.clear()
             continue
         visited.add(real)
+        kept = [name for name in names if not _is_hidden(name)]
+        kept += [name for name in (*names, *below) if name in kinds.MARKS and _is_hidden(name)]
         below[:] = sorted(name for name in below if not _is_hidden(name))
-        paths = [f"{folder}/{name}" for name in names if not _is_hidden(name)]
-        found.update({path: _stamp(fs, path) for path in paths})
+        found.update({path: _stamp(fs, path) for path in (f"{folder}/{name}" for name in kept)})
     return found
+
+
+def _hidden_mark(root: str, path: str) -> str:
+    """The first hidden step from `root` to `path`, if it is a mark."""
+    steps = path[len(root) :].split("/")
+    first = next(i for i, step in enumerate(steps) if _is_hidden(step))
+    return root + "/".join(steps[: first + 1]) if steps[first] in kinds.MARKS else ""
 
 
 def _raise(error: OSError) -> None:
@@ -247,7 +277,7 @@ def _is_hidden(relative: str) -> bool:
 def may_be_data(relative: str) -> bool:
     """Whether a file inside a folder or an archive may hold rows."""
     is_note = _NOT_DATA.search(posixpath.basename(relative).lower())
-    return not _is_hidden(relative) and bool(_format_by_suffix(relative) or not is_note)
+    return not _is_hidden(relative) and bool(kinds.format_by_suffix(relative) or not is_note)
 
 
 def _natural(path: str) -> tuple[list[Any], str]:
@@ -255,28 +285,34 @@ def _natural(path: str) -> tuple[list[Any], str]:
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], path
 
 
-def _format_by_suffix(path: str) -> str:
-    return _FORMAT_OF_SUFFIX.get(_COMPRESSED.sub("", path.lower()).rpartition(".")[2], "")
+def _with_folders_folded(files: list[File], format: str | None) -> list[File]:
+    """`files`, with the parts of each store or table replaced by one entry."""
+    if not (whole := kinds.whole_folders((file.path for file in files), format)):
+        return files
+
+    @cache
+    def outermost(folder: str) -> str | None:
+        parent = posixpath.dirname(folder)
+        around = None if parent == folder else outermost(parent)
+        return around or (folder if folder in whole else None)
+
+    groups: dict[str, list[File]] = {}
+    for file in files:
+        groups.setdefault(outermost(posixpath.dirname(file.path)) or file.path, []).append(file)
+    return [_as_one(p, whole[p], parts) if p in whole else parts[0] for p, parts in groups.items()]
 
 
-def _likely_format(path: str) -> str:
-    is_text = _COMPRESSED.search(path.lower()) or path.lower().endswith((".txt", ".dat", ".data"))
-    return _format_by_suffix(path) or ("csv" if is_text else "parquet")
-
-
-def _with_scdl_folded(files: list[File]) -> list[File]:
-    """`files`, with the parts of each SCDL folder replaced by one entry for the folder."""
-    marks = {posixpath.dirname(f.path): f for f in files if f.path.endswith(_SCDL_MARKS)}
-    for folder, mark in marks.items():
-        parts = [file for file in files if file.path.startswith(f"{folder}/")]
-        size, modified = sum(part.size for part in parts), max(part.modified for part in parts)
-        whole = File(mark.fs, folder, size, modified, "scdl", root=mark.root)
-        files = [
-            whole if f is mark else f
-            for f in files
-            if f is mark or not f.path.startswith(f"{folder}/")
-        ]
-    return files
+def _as_one(folder: str, kind: str, parts: list[File]) -> File:
+    size, modified = sum(part.size for part in parts), max(part.modified for part in parts)
+    path = f"{folder}/{kinds.DELTA_LOG}" if kind == "delta" else folder
+    whole = replace(parts[0], path=path, size=size, modified=modified, format=kind)
+    if kind in kinds.UNREAD_TABLES:
+        raise InvalidValueError(
+            f"{whole.name} is an Apache {kind} table, whose folder may hold replaced and deleted "
+            f"rows. {kinds.READ}. Pass the Arrow table or stream that {kind}'s own library gives, "
+            "or set format to 'parquet' to read every file."
+        )
+    return whole
 
 
 def _data_among(files: list[File], path: str, format: str | None) -> list[File]:
@@ -284,8 +320,13 @@ def _data_among(files: list[File], path: str, format: str | None) -> list[File]:
     by_format: dict[str, list[File]] = {}
     for file in files:
         if file.format or may_be_data(posixpath.basename(file.path)):
-            by_format.setdefault(file.format or _format_by_suffix(file.path), []).append(file)
+            own = file.format or kinds.format_by_suffix(file.path)
+            own = "parquet" if own == "delta" and format is None else own
+            by_format.setdefault(own, []).append(file)
     unknown = by_format.pop("", [])
+    if format is None and len(by_format) > 1:
+        # Earlier releases read such a folder, and left its Zarr stores out.
+        unknown += by_format.pop("zarr", [])
     if format is None and len(by_format) > 1:
         examples = listing(group[0].name for group in by_format.values())
         raise InvalidValueError(
@@ -299,10 +340,12 @@ def _data_among(files: list[File], path: str, format: str | None) -> list[File]:
             f"{listing(file.name for file in unknown)}. To read them, list the files.",
             stacklevel=4,
         )
-    chosen = by_format.get(format or "", unknown)
+    chosen = by_format.get(format or "", [] if format == "delta" else unknown)
     if not chosen:
-        raise MissingFileError(f"{path} holds no {format or 'data'} files.")
-    return [replace(file, format=format or _likely_format(file.path)) for file in chosen]
+        others = sorted({kinds.unread_kind(file.path) for file in files} - {""})
+        seen = f" It holds {' and '.join(others)}, but {kinds.READ}." if others else ""
+        raise MissingFileError(f"{path} holds no {format or 'data'} files.{seen}")
+    return [replace(f, format=f.format or format or kinds.likely_format(f.path)) for f in chosen]
 
 
 def _with_hive(files: list[File], root: str) -> list[File]:

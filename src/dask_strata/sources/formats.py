@@ -4,21 +4,49 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from dask_strata import checks
 from dask_strata.errors import InvalidValueError, UnknownColumnError, listing
 from dask_strata.extras import require
-from dask_strata.sources import h5ad, parquet, scdl
+from dask_strata.sources import parquet, scaling
+from dask_strata.sources.arrow import datasets
 from dask_strata.sources.catalog import Catalog
+from dask_strata.sources.cells import anndata_files, anndata_objects, scdl
+from dask_strata.sources.cells.matrices import CELL_NAMES, CELL_NAMES_TYPE, MatrixChoice
 from dask_strata.sources.csv import reader as csv
 from dask_strata.sources.csv.options import CSV_OPTIONS, CsvOptions, text
-from dask_strata.sources.files import File
+from dask_strata.sources.delta import log as delta_log
+from dask_strata.sources.delta import rows as delta_rows
+from dask_strata.sources.files import File, list_files
 from dask_strata.sources.runs import FileRun
 
+_OF_ANNDATA = ("layer", "obsm", "feature_names")
 _OPTIONS = {
     "parquet": (),
     "csv": CSV_OPTIONS,
-    "h5ad": ("layer", "feature_names"),
+    "h5ad": _OF_ANNDATA,
+    "zarr": _OF_ANNDATA,
     "scdl": ("feature_names",),
+    "delta": ("version",),
+    "AnnData": _OF_ANNDATA,
+    "Arrow": (),
 }
+_MODULES = {"h5ad": "h5py", "zarr": "zarr"}
+
+
+def data_files(paths: Any, options: Mapping[str, Any]) -> list[File]:
+    """The files that hold the rows under `paths`. `options` are those of `open_dataset`."""
+    storage, version = options.get("storage_options"), options.get("version")
+    version = None if version is None else checks.whole_number("version", version, 0, 2**63 - 1)
+    files: list[File] = []
+    for file in list_files(paths, options.get("format"), storage):
+        is_table = file.format == "delta"
+        files += delta_log.live_files(file, version, storage or {}) if is_table else [file]
+    return files
+
+
+def unlisted(catalog: Catalog) -> tuple[str, ...]:
+    """The cells' names are no column of a file, so they show only where they are asked for."""
+    return (CELL_NAMES,) if list(catalog.types.get(CELL_NAMES, ())) == [CELL_NAMES_TYPE] else ()
 
 
 @dataclass(frozen=True)
@@ -27,13 +55,19 @@ class Reader:
 
     partition_size: int
     csv_options: CsvOptions
-    layer: str = "X"
-    feature_names: str | None = None
+    matrix: MatrixChoice
+    row_total: float | None = None
     #: The columns that a filter tests, whose statistics are kept.
     tested: tuple[Hashable, ...] = ()
 
     @classmethod
-    def of(cls, files: Sequence[File], partition_size: int, options: Mapping[str, Any]) -> Self:
+    def of(
+        cls,
+        files: Sequence[File],
+        partition_size: int,
+        options: Mapping[str, Any],
+        row_total: float | None = None,
+    ) -> Self:
         formats = dict.fromkeys(file.format for file in files)
         known = [name for format in formats for name in _OPTIONS[format]]
         if unknown := [name for name in options if name not in known]:
@@ -42,14 +76,14 @@ class Reader:
                 f"{listing([*known, 'partition_size', 'storage_options'], 20)}. "
                 "If the files are of another kind, set format."
             )
-        if "h5ad" in formats:
-            require("h5py")
+        for format in formats.keys() & _MODULES.keys():
+            require(_MODULES[format])
         of_csv = {name: value for name, value in options.items() if name in CSV_OPTIONS}
-        others = {k: text(k, v) for k, v in options.items() if k not in of_csv and v is not None}
-        return cls(partition_size, CsvOptions.of(of_csv), tested=(), **others)
+        chosen = {k: text(k, v) for k, v in options.items() if k in _OF_ANNDATA and v is not None}
+        return cls(partition_size, CsvOptions.of(of_csv), MatrixChoice(**chosen), row_total)
 
     def catalog(self, files: Sequence[File]) -> Catalog:
-        if all(file.format == "parquet" for file in files):
+        if not self.row_total and all(file.format == "parquet" for file in files):
             return Catalog.of(parquet.read_all_runs(files, self.partition_size, self.tested))
         return Catalog.of(run for file in files for run in self._runs(file))
 
@@ -63,10 +97,21 @@ class Reader:
 
     def _runs(self, file: File) -> list[FileRun]:
         with file.reading():
-            if file.format == "csv":
-                return csv.read_runs(file, self.partition_size, self.csv_options)
-            if file.format == "h5ad":
-                return h5ad.read_runs(file, self.partition_size, self.layer, self.feature_names)
-            if file.format == "scdl":
-                return scdl.read_runs(file, self.partition_size, self.feature_names)
-            return parquet.read_runs(file, self.partition_size, self.tested)
+            runs = self._stored_runs(file, self.partition_size)
+        return [scaling.scaled_run(run, self.row_total) for run in runs] if self.row_total else runs
+
+    def _stored_runs(self, file: File, size: int) -> list[FileRun]:
+        match file:
+            case delta_log.DeltaFile():
+                return delta_rows.read_runs(file, size, self.tested)
+            case datasets.FragmentFile():
+                return datasets.read_runs(file, size)
+            case anndata_objects.CellsInMemory():
+                return anndata_objects.read_runs(file, size, self.matrix)
+            case File(format="csv"):
+                return csv.read_runs(file, size, self.csv_options)
+            case File(format="h5ad" | "zarr"):
+                return anndata_files.read_runs(file, size, self.matrix)
+            case File(format="scdl"):
+                return scdl.read_runs(file, size, self.matrix.feature_names)
+        return parquet.read_runs(file, size, self.tested)

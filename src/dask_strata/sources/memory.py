@@ -14,6 +14,7 @@ from dask_strata.device import Device, on_gpu
 from dask_strata.errors import InvalidTypeError, InvalidValueError
 from dask_strata.partition import Partition, Schema, Selection, framed, is_sparse
 from dask_strata.sources.base import Source
+from dask_strata.sources.scaling import scaled, scaled_dtype
 
 _CPU_VALUES = 2**22
 _CPU_MIN_ROWS = 2**18
@@ -26,6 +27,7 @@ class MemoryPiece:
     """A frame or a matrix with every column of its source."""
 
     data: Any
+    row_total: float | None = None
 
     @property
     def n_rows(self) -> int:
@@ -41,6 +43,7 @@ class MemoryPiece:
         if hasattr(self.data, "columns"):
             return Partition(self.data if everything else _columns(self.data, local), positions)
         matrix = as_matrix(self.data)
+        matrix = matrix if self.row_total is None else scaled(matrix, self.row_total)
         matrix = matrix if everything else matrix[:, local]
         if isinstance(matrix, np.ma.MaskedArray):
             matrix = _filled(matrix, wanted.schema.dtypes[positions[0]] if len(local) else None)
@@ -102,14 +105,34 @@ def schema_of(data: Any, width: int | None = None) -> Schema:
     return Schema.of_matrix(pd.RangeIndex(width), dtype, sparse=is_sparse(data))
 
 
-def open_memory(data: Any) -> Source:
+def type_name(data: Any) -> str:
+    """Such as polars.LazyFrame, since many libraries have a class of one name."""
+    package = type(data).__module__.partition(".")[0].lstrip("_")
+    return ("" if package == "builtins" else f"{package}.") + type(data).__name__
+
+
+def scaled_schema(schema: Schema, data: Any) -> Schema:
+    """The schema of a matrix under `row_total`."""
+    is_plain = len(schema) and schema.in_matrix.all() and not isinstance(data, np.ma.MaskedArray)
+    if not is_plain or schema.dtypes[0].kind not in "biuf":
+        raise InvalidValueError(
+            f"row_total scales a plain matrix of numbers, which this {type_name(data)} is not."
+        )
+    return Schema.of_matrix(schema.names, scaled_dtype(schema.dtypes[0]), sparse=schema.sparse)
+
+
+def open_memory(data: Any, row_total: float | None = None) -> Source:
     """A source over a pandas or cuDF frame or series, or a NumPy, CuPy or sparse matrix."""
-    if hasattr(data, "to_frame"):
+    if hasattr(type(data), "to_frame"):
         data = data.to_frame()
-    if not hasattr(data, "shape") or not hasattr(data, "ndim"):
+    if not all(hasattr(data, a) for a in ("shape", "ndim")) or not (
+        hasattr(data, "dtype") or hasattr(data, "iloc")
+    ):
+        advice = " Call its collect()." if hasattr(type(data), "collect") else ""
         raise InvalidTypeError(
-            "Data must be a path, a list of paths, a DataFrame, an array or a sparse matrix, "
-            f"not {type(data).__name__}."
+            f"Data must be a path, a list of paths, a DataFrame of pandas, Polars, Dask or cuDF, "
+            "an array, a sparse matrix, an AnnData, a pyarrow dataset or an object with "
+            f"__arrow_c_stream__, not {type_name(data)}.{advice}"
         )
     if isinstance(data, np.ma.MaskedArray) or (
         isinstance(data, np.ndarray) and data.dtype.kind in "OUSV" and data.ndim in (1, 2)
@@ -117,23 +140,24 @@ def open_memory(data: Any) -> Source:
         data = pd.DataFrame(data).infer_objects()
     elif isinstance(data, np.ndarray):
         data = np.asarray(data)
-    schema = schema_of(data)
+    schema = schema_of(data) if row_total is None else scaled_schema(schema_of(data), data)
     is_frame = hasattr(data, "columns")
     rows = data.iloc if is_frame else as_matrix(data)
-    n_rows, step = data.shape[0], _rows_a_partition(data)
+    n_rows = data.shape[0]
+    step = rows_a_partition(n_rows, data.nnz if is_sparse(data) else data.size, gpu=on_gpu(data))
     if n_rows <= step:
-        pieces = [MemoryPiece(data if is_frame else rows)]
+        pieces = [MemoryPiece(data if is_frame else rows, row_total)]
     else:
-        pieces = [MemoryPiece(rows[start : start + step]) for start in range(0, n_rows, step)]
+        pieces = [MemoryPiece(rows[i : i + step], row_total) for i in range(0, n_rows, step)]
     # Hashing the values would take longer than sketching them.
-    reads = None if on_gpu(data) or is_sparse(data) else len(pieces)
+    reads = None if on_gpu(data) or is_sparse(data) or row_total else len(pieces)
     return Source(schema, pieces, uuid.uuid4().hex, is_frame, pieces[0].data, reads)
 
 
-def _rows_a_partition(data: Any) -> int:
-    n_rows = max(data.shape[0], 1)
-    width = max(1, (data.nnz if is_sparse(data) else data.size) // n_rows)
-    if on_gpu(data):
+def rows_a_partition(n_rows: int, n_values: int, *, gpu: bool = False) -> int:
+    n_rows = max(n_rows, 1)
+    width = max(1, n_values // n_rows)
+    if gpu:
         most = _GPU_VALUES // width
     else:
         most = min(max(_CPU_VALUES // width, _CPU_MIN_ROWS), _CPU_MAX_VALUES // width)

@@ -51,6 +51,18 @@ class MatrixSpan(Span, Protocol):
         ...
 
 
+@dataclass(frozen=True)
+class NoRows:
+    """The span of something that has columns but no file to read."""
+
+    file: File
+    n_rows: int = 0
+    n_bytes: int = 0
+
+    def read_table(self, names: Sequence[str]) -> Mapping[str, pa.ChunkedArray]:
+        return {name: pa.chunked_array([], pa.null()) for name in names}
+
+
 @dataclass(frozen=True, eq=False)
 class Bounds:
     """What a footer proves of one column in each of some parts, such as row groups."""
@@ -112,16 +124,20 @@ def table_run(file: File, columns: Mapping[str, ColumnType], spans: Sequence[Spa
 
 
 def with_hive(file: File, columns: Mapping[str, ColumnType]) -> dict[str, ColumnType]:
-    hive = {name: ColumnType(_HIVE_TYPES[kind], value is None) for name, value, kind in file.hive}
+    hive = {name: ColumnType(_arrow(kind), value is None) for name, value, kind in file.hive}
     return {**columns, **hive}
 
 
 def hive_columns(file: File, n_rows: int, names: Sequence[str]) -> dict[str, pa.ChunkedArray]:
     return {
-        name: pa.chunked_array([pa.repeat(pa.scalar(value, _HIVE_TYPES[kind]), n_rows)])
+        name: pa.chunked_array([pa.repeat(pa.scalar(value, _arrow(kind)), n_rows)])
         for name, value, kind in file.hive
         if name in names
     }
+
+
+def _arrow(kind: Any) -> pa.DataType:
+    return _HIVE_TYPES.get(kind, kind)
 
 
 def check_unique(file: File, names: Sequence[str], advice: str = "Rename them.") -> None:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from dask_strata.columns.ragged import Flags, offsets_of
 from dask_strata.device import Device
-from dask_strata.partition import ArrowColumns, Partition, Schema, Selection, is_sparse
+from dask_strata.partition import Partition, Schema, Selection, is_sparse
 from dask_strata.sources.base import Piece, Source
 from dask_strata.sources.filters.conditions import Condition, Filter
 from dask_strata.sources.memory import MemoryPiece, as_matrix, schema_of
@@ -33,13 +33,11 @@ class FilteredPiece:
         return [cls(piece, filter, tested, positions, len(schema)) for piece in pieces]
 
     def read(self, wanted: Selection, device: Device) -> Partition:
-        extra = np.flatnonzero(wanted.slots[self.positions] < 0)
-        slots = wanted.slots.copy()
-        slots[self.positions[extra]] = len(wanted.schema) + np.arange(len(extra))
-        schema = wanted.schema + self.tested.take(extra) if len(extra) else wanted.schema
         encoded = tuple(name for name in wanted.encoded if name not in self.tested.names)
-        partition = self.piece.read(Selection(schema, slots, encoded), device)
-        return _kept(partition, self._matches(partition, schema), len(wanted.schema))
+        both = replace(wanted.including(self.tested, self.positions), encoded=encoded)
+        partition = self.piece.read(both, device)
+        flags = self._matches(partition, both.schema)
+        return _kept(partition.without_columns_from(len(wanted.schema)), flags)
 
     def flags(self) -> Flags:
         """Which rows are kept, from the filter's columns alone."""
@@ -76,25 +74,15 @@ def kept_rows(data: Any, filter: Filter) -> Any:
     return getattr(data, "iloc", data)[np.flatnonzero(piece.flags())]
 
 
-def _kept(partition: Partition, flags: Flags, width: int) -> Partition:
-    """The flagged rows, and the columns whose positions are below `width`."""
-    rows = slice(None) if flags.all() else np.flatnonzero(flags)
-    table, local = partition.table, np.flatnonzero(partition.frame_positions < width)
+def _kept(partition: Partition, flags: Flags) -> Partition:
+    if flags.all():
+        return partition
+    rows, table = np.flatnonzero(flags), partition.table
     if partition.is_arrow:
-        arrays = [table.arrays[i] for i in local]
-        if not isinstance(rows, slice):
-            mask = pa.array(flags)
-            arrays = [array.filter(mask) for array in arrays]
-        index = pd.RangeIndex(np.count_nonzero(flags))
-        table = ArrowColumns(arrays, table.columns[local], table.dtypes[local], index)
+        mask, is_counted = pa.array(flags), isinstance(table.index, pd.RangeIndex)
+        index = pd.RangeIndex(len(rows)) if is_counted else table.index[rows]
+        table = replace(table, arrays=[array.filter(mask) for array in table.arrays], index=index)
     else:
-        table = table.iloc[rows, local.tolist()]
-    matrix, inside = partition.matrix, np.flatnonzero(partition.matrix_positions < width)
-    if not len(inside):
-        matrix = None
-    else:
-        matrix = matrix if isinstance(rows, slice) else matrix[rows]
-        matrix = matrix if len(inside) == matrix.shape[1] else as_matrix(matrix[:, inside])
-    return Partition(
-        table, partition.frame_positions[local], matrix, partition.matrix_positions[inside]
-    )
+        table = table.iloc[rows]
+    matrix = None if partition.matrix is None else partition.matrix[rows]
+    return replace(partition, table=table, matrix=matrix)

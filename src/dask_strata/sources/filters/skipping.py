@@ -15,6 +15,7 @@ from dask_strata.columns import widening
 from dask_strata.columns.ragged import Flags
 from dask_strata.errors import InvalidTypeError
 from dask_strata.partition import Schema, Selection
+from dask_strata.sources.delta.rows import DeltaRows
 from dask_strata.sources.files import File
 from dask_strata.sources.filters import literals
 from dask_strata.sources.filters.conditions import Condition, Filter
@@ -47,11 +48,11 @@ def spans_to_read(spans: Sequence[PlacedSpan], filter: Filter, schema: Schema) -
         held |= placed.matrix.wanted(tested) if placed.matrix else {}
         constants = {name: pa.nulls(1) for name in filter.names if name not in held}
         constants |= _as(hive_columns(span.file, 1, list(held)), kinds)
-        bounds = span.bounds if isinstance(span, RowGroups) else {}
+        bounds = span.bounds if isinstance(span, RowGroups | DeltaRows) else {}
         flags = _may_match(filter, constants, _widened(bounds, kinds))
         if span.n_rows and flags.any():
-            span = span.keeping(flags) if isinstance(span, RowGroups) else span
-            kept.append(replace(placed, span=span))
+            span = span.keeping(flags) if isinstance(span, RowGroups | DeltaRows) else span
+            kept += [replace(placed, span=span)] if span.n_rows else []
     first: Any = spans[0].span
     return kept or [replace(spans[0], span=replace(first, n_rows=0), matrix=None)]
 

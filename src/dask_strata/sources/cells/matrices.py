@@ -1,5 +1,7 @@
 """What the single-cell formats share: named features, and sparse rows that are safe to index."""
 
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,12 +10,54 @@ import pyarrow as pa
 import scipy  # It loads `scipy.sparse` on first use.
 from numpy.typing import NDArray
 
-from dask_strata.errors import InvalidTypeError, UnknownColumnError, listing
+from dask_strata.columns.widening import TEXT, ColumnType
+from dask_strata.errors import InvalidTypeError, InvalidValueError, UnknownColumnError, listing
 from dask_strata.index.feature_set import FeatureSet
 from dask_strata.partition import Positions
 from dask_strata.sources.files import File
 from dask_strata.sources.memory import as_matrix
 from dask_strata.sources.runs import check_unique
+
+CELL_NAMES = "obs_names"
+#: No stored text is described as not `negative`, which tells these from a column of that name.
+CELL_NAMES_TYPE = ColumnType(TEXT, nulls=False, negative=False)
+
+
+@dataclass(frozen=True)
+class MatrixChoice:
+    """Which of an AnnData's matrices is read, and what names its features."""
+
+    layer: str | None = None
+    obsm: str | None = None
+    feature_names: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.obsm is not None and (self.layer, self.feature_names) != (None, None):
+            raise InvalidValueError("obsm is a matrix of its own, so drop layer and feature_names.")
+
+    def key(self, file: File, keys: Collection[str]) -> str:
+        """The chosen one among `keys`, which are the matrices' paths in a store."""
+        option, group = ("layer", "layers/") if self.obsm is None else ("obsm", "obsm/")
+        named = {key.removeprefix(group): key for key in keys if key.startswith(group)}
+        if self.obsm is None:
+            usual = [("X", "X"), ("raw", "raw.X"), ("raw", "raw/X")]
+            named |= {name: key for name, key in usual if key in keys}
+        if (name := self.obsm or self.layer or "X") not in named:
+            raise InvalidValueError(
+                f"{file.name} has no matrix {name!r}. Set {option} to one that it has: "
+                f"{listing(named) or 'there is none'}."
+            )
+        return named[name]
+
+    def numbered(self, width: int) -> pd.DataFrame:
+        """Stands for `var` beside an array of `obsm`."""
+        return pd.DataFrame(index=[f"{self.obsm}_{i}" for i in range(width)])
+
+
+def with_cell_names(obs: Mapping[str, ColumnType], features: FeatureSet) -> dict[str, ColumnType]:
+    """The `obs` columns and then the cells' names, unless something else is called so."""
+    is_taken = CELL_NAMES in obs or CELL_NAMES in features.names()
+    return dict(obs) if is_taken else {**obs, CELL_NAMES: CELL_NAMES_TYPE}
 
 
 def feature_set(file: File, var: pd.DataFrame, column: str | None) -> FeatureSet:

@@ -19,7 +19,7 @@ from dask_strata.columns.widening import ColumnType, plain_type
 from dask_strata.errors import InvalidValueError
 from dask_strata.index.feature_set import FeatureSet
 from dask_strata.partition import Positions
-from dask_strata.sources import matrices
+from dask_strata.sources.cells import matrices
 from dask_strata.sources.files import File
 from dask_strata.sources.runs import FileRun, MatrixType, with_hive
 

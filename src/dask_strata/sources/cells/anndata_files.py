@@ -1,8 +1,7 @@
-"""AnnData's h5ad files: CSR, CSC or dense, read by row range, with `obs` as annotations."""
+"""AnnData's h5ad files and Zarr stores, read by row range, with `obs` as annotations."""
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -13,11 +12,14 @@ import pyarrow as pa
 import scipy  # It loads `scipy.sparse` on first use.
 from numpy.typing import NDArray
 
-from dask_strata.columns.widening import ColumnType, plain_type
-from dask_strata.errors import InvalidValueError, TooLargeError, listing
+from dask_strata.columns.widening import TEXT, ColumnType, plain_type
+from dask_strata.errors import InvalidTypeError, InvalidValueError, TooLargeError
 from dask_strata.extras import require
 from dask_strata.partition import Positions
-from dask_strata.sources import copies, matrices
+from dask_strata.sources import copies, kinds
+from dask_strata.sources.cells import matrices
+from dask_strata.sources.cells.matrices import CELL_NAMES, MatrixChoice
+from dask_strata.sources.cells.stores import opened
 from dask_strata.sources.files import File
 from dask_strata.sources.runs import FileRun, MatrixType, with_hive
 
@@ -27,7 +29,7 @@ _CSC_ENTRIES_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
-class H5adRows:
+class StoredCells:
     file: File
     key: str
     start: int
@@ -37,16 +39,16 @@ class H5adRows:
     step: int = 0
 
     def read_table(self, names: Sequence[str]) -> Mapping[str, pa.ChunkedArray]:
-        with _opened(self.file) as store:
+        with opened(self.file) as store:
             return _obs(self.file, store, names, slice(self.start, self.start + self.n_rows))
 
     def read_matrix(self, local: Positions | None) -> Any:
         start, stop = self.start, self.start + self.n_rows
-        with _opened(self.file) as store:
+        with opened(self.file) as store:
             stored = store[self.key]
             layout, (_, width), dtype = _described(self.file, stored)
             if layout == "dense":
-                rows = stored[start:stop].astype(dtype, copy=False)
+                rows = _dense(stored, slice(start, stop)).astype(dtype, copy=False)
                 return rows if local is None else rows[:, local]
             if layout == "csc":
                 columns = np.arange(width) if local is None else local
@@ -69,13 +71,16 @@ class H5adRows:
         return scipy.sparse.csc_matrix((entries["value"], places), (self.n_rows, len(local)))
 
 
-def read_runs(
-    file: File, partition_size: int, layer: str = "X", feature_names: str | None = None
-) -> list[FileRun]:
-    with _opened(file) as store:
-        key = _matrix_key(file, store, layer)
+def read_runs(file: File, partition_size: int, choice: MatrixChoice) -> list[FileRun]:
+    with opened(file) as store:
+        key = choice.key(file, _matrix_keys(file, store))
         layout, (n_rows, width), dtype = _described(file, store[key])
-        var = _frame(file, store, {"raw/X": "raw/var", "raw.X": "raw.var"}.get(key, "var"))
+        if _is_frame(store[key]):
+            var = pd.DataFrame(index=list(store[key].attrs["column-order"]))
+        elif choice.obsm is not None:
+            var = choice.numbered(width)
+        else:
+            var = _frame(file, store, {"raw/X": "raw/var", "raw.X": "raw.var"}.get(key, "var"))
         if len(var) != width:
             raise ValueError(f"Its matrix has {width:,} columns, but its var {len(var):,} rows.")
         columns = _obs_types(file, store)
@@ -89,46 +94,54 @@ def read_runs(
             partition_size *= _CSC_PARTITION_FACTOR
         else:
             before = np.arange(n_rows + 1) * width * dtype.itemsize
+    features = matrices.feature_set(file, var, choice.feature_names)
     file = file.holding(columns)
+    columns = matrices.with_cell_names(with_hive(file, columns), features)
     ranges, step = matrices.row_ranges(before, partition_size), 0
     if layout == "csc" and len(ranges) > copies.MOST_PASSES:
         step = -(-n_rows // len(ranges))
         bounds = pairwise([*range(0, n_rows, step), n_rows])
         ranges = [(a, b, (b - a) * row_bytes) for a, b in bounds]
-    spans = [H5adRows(file, key, a, b - a, n_bytes, step) for a, b, n_bytes in ranges]
-    features = matrices.feature_set(file, var, feature_names)
-    return [
-        FileRun(
-            file, features, with_hive(file, columns), spans, MatrixType(dtype, layout != "dense")
-        )
-    ]
+    spans = [StoredCells(file, key, a, b - a, n_bytes, step) for a, b, n_bytes in ranges]
+    return [FileRun(file, features, columns, spans, MatrixType(dtype, layout != "dense"))]
 
 
-@contextmanager
-def _opened(file: File) -> Iterator[Any]:
-    h5py = require("h5py")
-    place = nullcontext(file.path) if file.is_local else file.fs.open(file.path)
-    with place as source, h5py.File(source, "r") as store:
-        yield store
-
-
-def _matrix_key(file: File, store: Any, layer: str) -> str:
-    keys = {name: f"layers/{name}" for name in store.get("layers", ())}
-    keys |= {
-        name: key for name, key in [("X", "X"), ("raw", "raw.X"), ("raw", "raw/X")] if key in store
-    }
-    if layer not in keys:
+def _matrix_keys(file: File, store: Any) -> list[str]:
+    if hasattr(store, "dtype") or "obs" not in store:
+        kind = "an HDF5 file" if file.format == "h5ad" else "a Zarr store"
         raise InvalidValueError(
-            f"{file.name} has no matrix {layer!r}. Set layer to one that it has: "
-            f"{listing(keys) or 'there is none'}."
+            f"{file.name} is {kind}, but not AnnData: it has no obs. {kinds.READ}."
         )
-    return keys[layer]
+    groups = {name: store.get(name, ()) for name in ("layers", "obsm")}
+    # In the oldest layout, obsm is one array of records.
+    keys = [f"{g}/{name}" for g, own in groups.items() if not hasattr(own, "dtype") for name in own]
+    return keys + [key for key in ("X", "raw.X", "raw/X") if key in store]
+
+
+def _is_frame(stored: Any) -> bool:
+    return "column-order" in stored.attrs
+
+
+def _dense(stored: Any, rows: slice) -> NDArray[Any]:
+    """Rows of an array, or of a frame of numbers in `obsm`."""
+    if not _is_frame(stored):
+        values = np.asarray(stored[rows])
+        return values[:, None] if values.ndim == 1 else values
+    columns = [_column(stored[name], rows) for name in stored.attrs["column-order"]]
+    return np.column_stack([column.to_numpy(zero_copy_only=False) for column in columns])
 
 
 def _described(file: File, stored: Any) -> tuple[str, tuple[int, int], np.dtype[Any]]:
     """A stored matrix's layout ("dense", "csr" or "csc"), shape and dtype."""
     if hasattr(stored, "dtype"):
-        return "dense", stored.shape, matrices.value_dtype(file, stored.dtype)
+        n_rows, width = (*stored.shape, 1) if stored.ndim == 1 else stored.shape
+        return "dense", (n_rows, width), matrices.value_dtype(file, stored.dtype)
+    if _is_frame(stored):
+        parts = [stored[name] for name in stored.attrs["column-order"]]
+        if not all(hasattr(p, "dtype") and p.dtype.kind in "biuf" for p in parts):
+            raise InvalidTypeError(f"{stored.name} of {file.name} holds more than plain numbers.")
+        dtype = matrices.value_dtype(file, np.result_type(*(part.dtype for part in parts)))
+        return "dense", (parts[0].shape[0], len(parts)), dtype
     attributes = stored.attrs
     layout = attributes.get("encoding-type", attributes.get("h5sparse_format"))
     n_rows, width = map(int, attributes.get("shape", attributes.get("h5sparse_shape")))
@@ -184,8 +197,11 @@ def _frame(file: File, store: Any, key: str) -> pd.DataFrame:
         if not hasattr(store[key], "dtype"):
             return anndata.io.read_elem(store[key])
         # The oldest layout keeps its categories elsewhere, and only the whole reader finds them.
-        whole = anndata.read_h5ad(file.path, backed="r")
-    whole.file.close()
+        if file.format == "zarr":
+            whole = anndata.read_zarr(store)
+        else:
+            whole = anndata.read_h5ad(file.path, backed="r")
+            whole.file.close()
     return whole.raw.var if key == "raw.var" else getattr(whole, key)
 
 
@@ -211,17 +227,29 @@ def _obs_types(file: File, store: Any) -> dict[str, ColumnType]:
 def _obs(
     file: File, store: Any, names: Sequence[str] | None, rows: slice
 ) -> dict[str, pa.ChunkedArray]:
-    if names is not None and _is_by_column(store["obs"]):
-        return {name: pa.chunked_array([_column(store["obs"][name], rows)]) for name in names}
-    frame = _frame(file, store, "obs").iloc[rows]
-    return {name: matrices.annotation(frame[name]) for name in names or frame.columns}
+    obs = store["obs"]
+    if names is not None and _is_by_column(obs):
+        own = list(obs.attrs["column-order"])
+        keys = {name: name if name in own else obs.attrs["_index"] for name in names}
+        columns = {name: pa.chunked_array([_column(obs[key], rows)]) for name, key in keys.items()}
+    else:
+        frame = _frame(file, store, "obs").iloc[rows]
+        own = list(frame.columns)
+        values = {name: frame[name] if name in own else frame.index for name in names or own}
+        columns = {name: matrices.annotation(column) for name, column in values.items()}
+    if CELL_NAMES in columns and CELL_NAMES not in own:
+        columns[CELL_NAMES] = columns[CELL_NAMES].cast(TEXT)
+    return columns
 
 
 def _column(stored: Any, rows: slice, missing: Any = None) -> pa.Array:
     """Some rows of a column, which anndata can only read whole."""
     if hasattr(stored, "dtype"):
-        if stored.dtype.kind in "OS":
-            return pa.array(stored.asstr()[rows], pa.large_string(), mask=missing)
+        if stored.dtype.kind in "OSTU":
+            texts = (
+                stored.asstr()[rows] if hasattr(stored, "asstr") else stored[rows].astype(object)
+            )
+            return pa.array(texts, TEXT, mask=missing)
         return pa.array(stored[rows], mask=missing)
     if "codes" in stored:
         codes = stored["codes"][rows]

@@ -1,0 +1,1 @@
+"""What speaks Arrow: tables and streams in memory, and pyarrow datasets of files."""

@@ -1,0 +1,1 @@
+"""Single-cell data: a matrix of named features, with annotations beside it."""
