@@ -102,8 +102,8 @@ def test_options_are_for_files_only():
 
 def test_footers_are_read_on_first_use_and_once(tmp_path, monkeypatch):
     FRAME.to_parquet(tmp_path / "a.parquet")
-    read, read_runs = [], parquet.read_runs
-    monkeypatch.setattr(parquet, "read_runs", lambda *a: read.append(a) or read_runs(*a))
+    read, footer = [], parquet._footer
+    monkeypatch.setattr(parquet, "_footer", lambda file: read.append(file) or footer(file))
     dataset = pickle.loads(pickle.dumps(ds.open_dataset(tmp_path)))
     assert not read
     assert (dataset.columns.tolist(), dataset.index.n_rows, len(read)) == (["a", "b"], 4, 1)
