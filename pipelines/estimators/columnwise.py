@@ -52,6 +52,12 @@ class Columnwise(HtmlView, OneToOneFeatureMixin, TransformerMixin, BaseEstimator
             self._sklearn_output_config = {"transform": transform}
         return self
 
+    def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Any:
+        """`fit` and then `transform`."""
+        # A stream can be read only once.
+        X = tables.reusable(X) if tables.speaks_arrow(X) and not is_lazy(X) else X
+        return super().fit_transform(X, y, **fit_params)
+
     def _as_output(self, result: Any) -> Any:
         own = getattr(self, "_sklearn_output_config", {})
         wanted = own.get("transform", get_config()["transform_output"])
@@ -192,7 +198,8 @@ def _checked_array(X: Any, estimator: Columnwise, min_rows: int = 1) -> Any:
     """Hold arrays and lists in memory to scikit-learn's rules. Other data goes on as it is."""
     if is_lazy(X) or on_gpu(X) or isinstance(X, pd.DataFrame | pd.Series | np.ma.MaskedArray):
         return X
-    if anndata_objects.is_anndata(X):
+    # A query that has yet to run is refused later, with advice.
+    if anndata_objects.is_anndata(X) or hasattr(type(X), "collect"):
         return X
     if tables.speaks_arrow(X):
         return tables.reusable(X)

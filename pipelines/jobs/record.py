@@ -33,7 +33,7 @@ def new_record(
         "inputs": {
             "files": len(files),
             "bytes": sum(file.size for file in files),
-            "new": [file.name for file in plan.fresh if file.name not in changed],
+            "new": [f.name for f in (*plan.compacted, *plan.fresh) if f.name not in changed],
             "changed": plan.changed,
             "deleted": plan.deleted,
             "read_again": [file.name for file in plan.again],

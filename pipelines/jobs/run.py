@@ -29,6 +29,7 @@ from dask_strata.pipelines.sketching import narrowed
 from dask_strata.pipelines.summaries import model_summary
 from dask_strata.pipelines.views.report import report_page
 from dask_strata.sources import own_output
+from dask_strata.sources.delta.rewrites import rewritten
 from dask_strata.sources.files import File, listed_folders
 
 logger = logging.getLogger(__name__)
@@ -77,6 +78,9 @@ class Run:
         self.files = reading.job_files(job)
         self.same_reading = self.state.reading_digest == job.reading_digest
         self.plan = make_plan(self.state, self.files, self._usable_batches())
+        if self.same_reading and self.plan.fresh and (self.plan.deleted or self.plan.changed):
+            options = job.reader.get("storage_options") or {}
+            self.plan = self.plan.with_rewrites(rewritten(self.files, self.state.known, options))
         self.record = new_record(path, job, output, self.files, self.plan)
         self.record["seconds"]["list"] = monotonic() - self.started
         #: The batches that this run reads, with their data.
@@ -182,12 +186,17 @@ class Run:
         if self.same_reading and (stored := self.output.current / "history").exists():
             self.history = Measures.load(stored)
         total, comparison = self._kept_counts(), None
+        if self.plan.compacted:
+            new = reading.open_files(
+                self.job, [*self.plan.compacted, *self.plan.fresh], whole=False
+            )
+            comparison = self._compare(new, Counts.load(self.output.current))
         for batch, data in self.unread:
             earlier = total
             if not earlier and self.same_reading and not self.plan.again:
                 # Every file was replaced, so drift is measured against what they replaced.
                 earlier = Counts.load(self.output.current)
-            if earlier and self.plan.fresh and batch is self.unread[-1][0]:
+            if earlier and self.plan.fresh and batch is self.unread[-1][0] and not comparison:
                 comparison = self._compare(data, earlier)
                 found = comparison.new
                 if total:
@@ -198,6 +207,7 @@ class Run:
             total = total.merge(found) if total else found
         assert total is not None
         new_rows = found.index.n_rows if self.plan.fresh else 0
+        new_rows = comparison.new.index.n_rows if comparison else new_rows
         self.record |= {"rows": total.index.n_rows, "new_rows": new_rows}
         self.record |= {"feature_sets": total.index.n_feature_sets}
         return total, comparison

@@ -5,8 +5,8 @@ cannot forget rows, so a batch that loses or changes a file is dropped, and its 
 again. Every listed file is thus counted in exactly one batch.
 """
 
-from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -47,6 +47,11 @@ class JobState:
     #: Files of `codes/` that between them have every type of every column.
     typical_codes: list[str] = field(default_factory=list)
 
+    @property
+    def known(self) -> set[tuple[str, str]]:
+        """Each file's name and `modified`."""
+        return {(name, str(own[1])) for batch in self.batches for name, own in batch.files.items()}
+
     def save(self, path: Path) -> None:
         rows = [
             (batch.number, _raw(name), size, modified, _raw(str(hive)))
@@ -85,12 +90,23 @@ class Plan:
     """`kept` batches stand. The files of `again` and of `fresh` are each read as a new batch."""
 
     kept: list[FileBatch]
-    #: Unchanged files whose batch was dropped.
+    #: Unchanged files whose batch was dropped, and files that a Delta table made of such ones.
     again: list[File]
     #: New and changed files.
     fresh: list[File]
     changed: list[str]
     deleted: list[str]
+    #: New files that were compacted into some of `again`. They are judged, but are in no batch.
+    compacted: list[File] = field(default_factory=list)
+
+    def with_rewrites(self, rewritten: Mapping[str, Sequence[File]]) -> Self:
+        """`rewritten` names files that are not new, each with the new files that went into it."""
+        return replace(
+            self,
+            again=[*self.again, *(file for file in self.fresh if file.name in rewritten)],
+            fresh=[file for file in self.fresh if file.name not in rewritten],
+            compacted=list({f.name: f for own in rewritten.values() for f in own}.values()),
+        )
 
 
 def make_plan(state: JobState, files: Sequence[File], usable: Container[str]) -> Plan:

@@ -63,8 +63,8 @@ def format_by_suffix(path: str) -> str:
 
 def likely_format(path: str) -> str:
     is_text = _COMPRESSED.search(path.lower()) or path.lower().endswith((".txt", ".dat", ".data"))
-    # JSON would pass for a CSV file of odd columns.
-    is_text = is_text and not unread_kind(path).startswith("JSON")
+    # JSON would pass for a CSV file of odd columns. But many tools do call a TSV file .xls.
+    is_text = is_text and (not unread_kind(path) or _suffix(path) == "xls")
     return format_by_suffix(path) or ("csv" if is_text else "parquet")
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import scipy  # It loads `scipy.sparse` on first use.
 
 from dask_strata.columns.widening import ColumnType, plain_type
 from dask_strata.errors import InvalidTypeError
@@ -106,7 +107,7 @@ def _chosen(file: File, cells: Any, choice: MatrixChoice) -> tuple[Any, pd.DataF
     matrix = getattr(cells, group)[name] if group in ("layers", "obsm") else owner.X
     if isinstance(matrix, pd.DataFrame):
         return matrix.to_numpy(), pd.DataFrame(index=matrix.columns)
-    if not isinstance(matrix, np.ndarray) and not type_name(matrix).startswith("scipy."):
+    if not isinstance(matrix, np.ndarray) and not scipy.sparse.issparse(matrix):
         raise InvalidTypeError(
             f"The matrix of {file.name} is a {type_name(matrix)}, and not in the host's memory. "
             f"Pass the path of its file{f' ({cells.filename})' if cells.isbacked else ''}, or "

@@ -44,6 +44,8 @@ class DeltaFile(File):
     """
 
     declared: pa.Schema = field(compare=False, repr=False)
+    #: The table's log, as it was listed.
+    log: File | None = field(compare=False, repr=False)
     #: How the file's columns are found: "none" by their names, "name" or "id" through metadata.
     mapping: str = "none"
     #: Its deletion vector, as `packed` gives it, or nothing.
@@ -73,7 +75,7 @@ def live_files(log: File, version: int | None, options: Mapping[str, Any]) -> li
     name = posixpath.dirname(log.name)
     if posixpath.basename(log.path) != kinds.DELTA_LOG:
         raise InvalidValueError(f"{log.name} is a file. Give a Delta table as its folder.")
-    with _reading(name):
+    with _reading(name, version):
         table = require("deltalake").DeltaTable(name, version, _log_options(name, options))
         features = set(table.protocol().reader_features or ())
         if unknown := sorted(features - _FEATURES):
@@ -90,7 +92,12 @@ def live_files(log: File, version: int | None, options: Mapping[str, Any]) -> li
     meaning = table.schema().to_json().encode() if alters else b""
     types = {name: plain_type(declared.field(name).type) for name in metadata.partition_columns}
     above = tuple(item for item in log.hive if item[0] not in declared.names)
-    shared: dict[str, Any] = {"root": log.root, "declared": declared, "mapping": mapping}
+    shared: dict[str, Any] = {
+        "root": log.root,
+        "log": log,
+        "declared": declared,
+        "mapping": mapping,
+    }
     files: list[File] = []
     used = ["path", "size_bytes", "modification_time", *(["partition"] if types else [])]
     added = actions.select(used).to_pylist() if len(actions) else []
@@ -109,8 +116,17 @@ def live_files(log: File, version: int | None, options: Mapping[str, Any]) -> li
     return files or [DeltaFile(log.fs, log.path, 0, str(table.version()), "delta", above, **shared)]
 
 
+def commits(log: File, options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """What the writers said of their commits, newest first."""
+    name = posixpath.dirname(log.name)
+    with _reading(name):
+        yield from (
+            require("deltalake").DeltaTable(name, None, _log_options(name, options)).history()
+        )
+
+
 @contextmanager
-def _reading(table: str) -> Iterator[None]:
+def _reading(table: str, version: int | None = None) -> Iterator[None]:
     try:
         yield
     except (StrataError, MemoryError) as error:
@@ -120,7 +136,8 @@ def _reading(table: str) -> Iterator[None]:
         raise
     except Exception as error:
         kind = FileAccessError if isinstance(error, OSError) else InvalidValueError
-        raise kind(f"Cannot read the log of the Delta table {table}: {error}") from error
+        what = "the log" if version is None else f"version {version}"
+        raise kind(f"Cannot read {what} of the Delta table {table}: {error}") from error
 
 
 def _log_options(url: str, options: Mapping[str, Any]) -> dict[str, str]:

@@ -90,7 +90,7 @@ def read_runs(file: DeltaFile, partition_size: int, tested: Collection[Hashable]
 
 def _without_log(file: DeltaFile) -> DeltaFile:
     """Every span carries its file into a task."""
-    return replace(file, declared=None, deleted=b"")
+    return replace(file, log=None, declared=None, deleted=b"")
 
 
 def _stored_names(file: DeltaFile) -> dict[str, str]:

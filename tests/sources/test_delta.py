@@ -1,0 +1,205 @@
+import datetime as dt
+import os
+import pickle
+import shutil
+import sys
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from delta_tables import (
+    actions,
+    alter,
+    append,
+    commit,
+    delete_by_vector,
+    deltalake,
+    read_by_deltalake,
+)
+
+import dask_strata as ds
+from dask_strata.pipelines.dataset import feed_for
+
+VECTORS = {"delta.enableDeletionVectors": "true"}
+
+
+def rows(data, **options):
+    return ds.open_dataset(data, **options).to_dask_dataframe().compute()
+
+
+def records(table):
+    return sorted(table.to_pylist(), key=repr)
+
+
+def assert_as_deltalake_reads(path, version=None):
+    expected, found = read_by_deltalake(path, version), rows(path, version=version)
+    assert found.columns.tolist() == expected.column_names
+    found = pa.Table.from_pandas(found, preserve_index=False).cast(expected.schema)
+    assert records(found) == records(expected)
+    assert ds.open_dataset(path, version=version).index.n_rows == len(expected)
+
+
+def test_every_published_table(shared_data):
+    tables = sorted((shared_data / "delta").iterdir())
+    assert len(tables) >= 5
+    for table in tables:
+        for version in range(deltalake.DeltaTable(table).version() + 1):
+            assert_as_deltalake_reads(table, version)
+    assert rows(shared_data / "delta/simple_table")["id"].tolist() == [5, 7, 9]
+    assert rows(shared_data / "delta/table-with-dv-small")["value"].tolist() == [*range(1, 9)]
+    assert rows(shared_data / "delta/table_with_column_mapping")["Super Name"].count() == 5
+
+
+@pytest.mark.parametrize("partition_by", [None, "part"])
+def test_every_version_of_a_table_that_changes(tmp_path, partition_by):
+    def some(start):
+        ids = np.arange(start, start + 40)
+        return pd.DataFrame({"id": ids, "part": ids % 3, "x": np.sin(ids)})
+
+    append(tmp_path, some(0), partition_by=partition_by)
+    append(tmp_path, some(40)).delete("x > 0.5")
+    wider = some(80).assign(count=7, name="new")
+    append(tmp_path, wider, schema_mode="merge").update({"x": "0"}, predicate="part = 1")
+    table = deltalake.DeltaTable(tmp_path)
+    table.create_checkpoint()
+    table.optimize.compact()
+    table.delete()
+    append(tmp_path, pd.DataFrame({"part": [1], "x": ["a"]}), mode="overwrite",
+           schema_mode="overwrite", partition_by=partition_by)  # fmt: skip
+    deltalake.DeltaTable(tmp_path).restore(4)
+    for version in range(deltalake.DeltaTable(tmp_path).version() + 1):
+        assert_as_deltalake_reads(tmp_path, version)
+    x = read_by_deltalake(tmp_path)["x"].to_numpy()
+    expected = np.quantile(x, 0.9, method="inverted_cdf")
+    assert ds.exact_quantile(tmp_path, 0.9, columns="x")["x"] == expected
+    with pytest.raises(ds.StrataError, match="99"):
+        ds.open_dataset(tmp_path, version=99)
+
+
+@pytest.mark.parametrize(
+    ("kind", "values"),
+    [
+        (pa.string(), ["007", "a/b=c %20é", None]),
+        (pa.int16(), [-1, 7, None]),
+        (pa.bool_(), [True, False, None]),
+        (pa.float64(), [0.5, -2.0, None]),
+        (pa.date32(), [dt.date(2024, 1, 31), dt.date(1999, 2, 1), None]),
+        (
+            pa.timestamp("us", "UTC"),
+            [dt.datetime(2024, 1, 31, 1, 2, 3), dt.datetime(2001, 1, 1), None],
+        ),
+        (pa.decimal128(5, 2), [Decimal("1.10"), Decimal("12.00"), None]),
+    ],
+    ids=lambda value: str(value) if isinstance(value, pa.DataType) else "",
+)
+def test_partition_values_have_their_declared_types(tmp_path, kind, values):
+    append(tmp_path, pa.table({"p": pa.array(values, kind), "v": [0, 1, 2]}), partition_by="p")
+    assert_as_deltalake_reads(tmp_path)
+    pq.write_table(pa.table({"p": pa.array(values, kind)}), plain := tmp_path / "_plain.parquet")
+    assert ds.open_dataset(tmp_path).dtypes["p"] == ds.open_dataset(plain).dtypes["p"]
+    assert rows(tmp_path, filters=[("p", "==", values[1])])["v"].tolist() == [1]
+    assert rows(tmp_path, filters=[("p", "is", None)])["v"].tolist() == [2]
+
+
+def test_a_filter_opens_no_other_partition(tmp_path):
+    append(tmp_path, pa.table({"p": [1, 2], "v": [10, 20]}), partition_by="p")
+    shutil.rmtree(tmp_path / "p=1")
+    assert rows(tmp_path, filters=[("p", "==", 2)])["v"].tolist() == [20]
+    with pytest.raises(FileNotFoundError, match="p=1"):
+        rows(tmp_path)
+
+
+def test_a_deletion_vector_across_row_groups_partitions_and_filters(tmp_path):
+    ids, small = np.arange(3000), deltalake.WriterProperties(max_row_group_size=250)
+    table = tmp_path / "a table"
+    columns = pa.table({"id": ids, "p": ["a b/c"] * 3000})
+    append(table, columns, configuration=VECTORS, writer_properties=small, partition_by="p")
+    deleted = np.union1d(np.random.default_rng(0).choice(2800, 700), np.arange(500, 1000))
+    delete_by_vector(table, actions(table, "add")[0], deleted)
+    kept = np.setdiff1d(ids, deleted)
+    assert sorted(read_by_deltalake(table)["id"].to_pylist()) == kept.tolist()
+    (tmp_path / "link").symlink_to(table)
+    data = ds.open_dataset(tmp_path / "link", partition_size="5kB")
+    assert data.npartitions > 3
+    np.testing.assert_array_equal(rows(data)["id"], kept)
+    assert len(pickle.dumps(feed_for(data).source.pieces[0])) < 2000
+    for low, high in [(300, 1900), (500, 1000)]:
+        found = rows(table, filters=[("id", ">=", low), ("id", "<", high)])
+        np.testing.assert_array_equal(found["id"], kept[(kept >= low) & (kept < high)])
+
+
+@pytest.mark.parametrize("mode", ["name", "id"])
+def test_mapped_columns_are_renamed_swapped_and_dropped(tmp_path, mode):
+    columns = {"a": [1, 2], "b": [3.5, 4.5], "c": ["x", "y"], "p": [7, 8], "s": [{"f": 1}, None]}
+    configuration = {"delta.columnMapping.mode": mode}
+    append(tmp_path, pa.table(columns), configuration=configuration, partition_by="p")
+    assert_as_deltalake_reads(tmp_path)
+    names = {"a": "b", "b": "a", "p": "p", "s": "new name"}
+    alter(tmp_path, lambda old: [f | {"name": names[f["name"]]} for f in old if f["name"] in names])
+    assert_as_deltalake_reads(tmp_path)
+    assert rows(tmp_path, filters=[("a", ">", 4)])["b"].tolist() == [2]
+
+
+def test_a_table_without_rows_keeps_its_columns(tmp_path):
+    append(tmp_path, pa.table({"p": ["a"], "v": [1.5]}), partition_by="p").delete()
+    assert rows(tmp_path).dtypes.astype(str).to_dict() == {"p": "string", "v": "float64"}
+    assert ds.sketch(tmp_path).compute().count.to_dict() == {"v": 0}
+    assert rows(tmp_path, filters=[("p", "==", "a")]).empty
+
+
+def test_tables_beside_tables_and_files(tmp_path):
+    for year in (2023, 2024):
+        append(tmp_path / f"year={year}", pa.table({"v": [year, 0]})).delete("v = 0")
+    pq.write_table(pa.table({"v": [5]}), tmp_path / "z.parquet")
+    found = rows(tmp_path)
+    assert (found["v"].tolist(), found["year"].tolist()) == ([2023, 2024, 5], [2023, 2024, pd.NA])
+    assert rows(f"{tmp_path}/year=*")["v"].tolist() == [2023, 2024]
+
+
+def test_the_files_of_a_table_are_not_taken_for_it_silently(tmp_path):
+    append(tmp_path, pa.table({"p": [1, 1], "v": [1, 2]}), partition_by="p").delete("v = 1")
+    for part in ("p=1", "*/*.parquet"):
+        with pytest.warns(UserWarning, match="lie in the Delta table"):
+            ds.open_dataset(f"{tmp_path}/{part}")
+    assert sorted(rows(tmp_path, format="parquet")["v"]) == [1, 2, 2]
+
+
+def test_without_the_extra(tmp_path, monkeypatch):
+    append(tmp_path, pa.table({"v": [1]}))
+    monkeypatch.setitem(sys.modules, "deltalake", None)
+    with pytest.raises(ImportError, match=r'format.*pip install "dask-strata\[delta\]"'):
+        ds.open_dataset(tmp_path)
+    assert rows(tmp_path, format="parquet")["v"].tolist() == [1]
+
+
+@pytest.mark.parametrize("feature", ["someFutureFeature", "variantShredding", "catalogManaged"])
+def test_a_feature_that_we_lack_is_named(tmp_path, feature):
+    append(tmp_path, pa.table({"v": [1]}))
+    features = {"readerFeatures": [feature], "writerFeatures": [feature]}
+    commit(
+        tmp_path,
+        "UPGRADE",
+        {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7, **features}},
+    )
+    with pytest.raises(ds.StrataError, match=f"(?i){feature}|catalog-managed"):
+        ds.open_dataset(tmp_path)
+
+
+def test_mistakes(tmp_path):
+    append(table := tmp_path / "table", pa.table({"v": [1]}))
+    [file] = table.glob("*.parquet")
+    with pytest.raises(ds.StrataError, match="'version' is no option for parquet"):
+        ds.open_dataset(file, version=0)
+    with pytest.raises(ds.StrataError, match="version must be"):
+        ds.open_dataset(table, version="latest")
+    with pytest.raises(ds.StrataError, match="as its folder"):
+        ds.open_dataset(file, format="delta")
+    os.truncate(file, 100)
+    with pytest.raises(ds.StrataError, match=file.name):
+        rows(table)
+    os.truncate(next(table.glob("_delta_log/*.json")), 100)
+    with pytest.raises(ds.StrataError, match=r"log of the Delta table .*table"):
+        ds.open_dataset(table)
