@@ -20,6 +20,7 @@ from dask_strata.sketches.leaf import read_weights
 #: A task takes each range from each result, so past this many, results are merged before that.
 _MOST_SPLIT = 512
 _MOST_RANGES = 32
+_SECOND_FAN_IN = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,36 +77,33 @@ def by_range(ranges: Layer, stage: str, n_ranges: int) -> Layer:
 def _folded(pieces: Layer, n_ranges: int) -> Layer:
     """One summary for each range.
 
-    Above the first level, a node of the tree takes in its children one by one. A summary of many
-    groups is large, and so only one waits at each level.
+    The two lowest levels mostly put values side by side. Above them, a node takes in its children
+    one by one: a summary of many groups is large, and so only one waits at each level.
     """
-    token, size = tokenize(pieces.name, n_ranges), pieces.size // n_ranges
+    token = tokenize(pieces.name, n_ranges)
 
     def merges(name: str, inputs: list[list[Any]], below: list[Layer], last: bool) -> Layer:
         calls = ((merging.combine, List(*refs), n_ranges, last) for refs in inputs)
-        return stack(name, token, calls, below)
+        return stack(f"sketch_merge_{name}", token, calls, below)
 
-    def nodes(items: list[Any]) -> list[list[Any]]:
-        starts = [(r * size, i) for r in range(n_ranges) for i in range(0, size, FAN_IN)]
-        return [items[base + i : base + min(i + FAN_IN, size)] for base, i in starts]
+    def nodes(layer: Layer, fan_in: int) -> list[list[Any]]:
+        size = layer.size // n_ranges
+        ranges = (range(r * size, (r + 1) * size) for r in range(n_ranges))
+        return [
+            [*map(layer.ref, own[i : i + fan_in])] for own in ranges for i in range(0, size, fan_in)
+        ]
 
-    layer = merges(
-        "sketch_merge_L1", nodes([*map(pieces.ref, range(pieces.size))]), [pieces], False
-    )
-    number = 1
-    while (size := layer.size // n_ranges) > 1:
-        number, children, below = number + 1, nodes([*map(layer.ref, range(layer.size))]), layer
+    layer, number = merges("L1", nodes(pieces, FAN_IN), [pieces], False), 2
+    if layer.size > n_ranges:
+        layer = merges("L2", nodes(layer, _SECOND_FAN_IN), [layer], True)
+    while (steps := min(FAN_IN, layer.size // n_ranges) - 1) > 0:
+        number, children, below = number + 1, nodes(layer, FAN_IN), layer
         folded = [own[0] for own in children]
-        for step in range(1, min(FAN_IN, size)):
+        for step in range(1, steps + 1):
             inputs = [
                 [ref, *own[step : step + 1]] for ref, own in zip(folded, children, strict=True)
             ]
-            layer = merges(
-                f"sketch_merge_L{number}_S{step}",
-                inputs,
-                [layer, below],
-                step == min(FAN_IN, size) - 1,
-            )
+            layer = merges(f"L{number}_S{step}", inputs, [layer, below], step == steps)
             folded = [*map(layer.ref, range(layer.size))]
     return layer
 

@@ -54,7 +54,7 @@ def _placed(summaries: Sequence[GroupSummary], groups: Ints, keys: KeyColumns) -
     values = kernels.gather(width * height, [(at, each.values) for at, each in parts])
     if counted := [(at, each.entries) for at, each in parts if each.entries is not None]:
         settings = merging.settings_of(summaries)
-        rule = merging.precision(settings["eps"], settings["leaves"])
+        rule = _merge_precision(settings["eps"], settings["leaves"])
         entries = _merged(names, width * height, counted, rule)
     if any(each.n_groups and (each.counts or len(each.names) < width) for each in summaries):
         rows, count, present = (np.zeros(height * n, np.int64) for n in (1, width, width))
@@ -87,10 +87,9 @@ def counted(summary: GroupSummary, chosen: Flags) -> GroupSummary:
     if not (chosen & filled).any():
         return summary
     kept, values = _only(~chosen, values), _only(chosen, values)
-    rule = merging.precision(summary.eps, summary.leaves)
-    entries: Summary = kernels.count(values, rule)
+    entries: Summary = kernels.count(values, merging.precision(summary.eps, 1))
     if summary.entries is not None:
-        numbers = np.arange(len(values))
+        numbers, rule = np.arange(len(values)), _merge_precision(summary.eps, summary.leaves)
         entries = _merged(
             summary.names, len(values), [(numbers, summary.entries), (numbers, entries)], rule
         )
@@ -101,6 +100,11 @@ def counted(summary: GroupSummary, chosen: Flags) -> GroupSummary:
     return replace(
         summary, values=kept, entries=entries, counts=summary.row_counts, rounding=rounding
     )
+
+
+def _merge_precision(eps: float, leaves: int) -> Precision:
+    """The schedule at twice its pace, which leaves fewer entries. They are most of the cost."""
+    return merging.precision(eps, leaves**2)
 
 
 def _only(chosen: Flags, runs: Runs, positions: Ints | None = None) -> Runs:
