@@ -86,18 +86,15 @@ class Block:
         return per_value
 
 
-def blocks_of(partition: Partition, wanted: Flags, *, singly: bool = False) -> Iterator[Block]:
-    """The columns whose positions are `wanted`. Positions beyond its end are not.
-
-    With `singly`, a frame's columns come one by one, and so are not copied.
-    """
+def blocks_of(partition: Partition, wanted: Flags) -> Iterator[Block]:
+    """The columns whose positions are `wanted`. Positions beyond its end are not."""
     size = _CPU_VALUES
     if partition.device == "cuda":
         size = _GPU_SORTED_VALUES if is_sparse(partition.matrix) else 64 * partition.n_rows
         size = min(max(size, _GPU_SORTED_VALUES), _GPU_VALUES)
     local = _chosen(partition.frame_positions, wanted)
     if len(local):
-        yield from _table_blocks(partition, local, 1 if singly else size)
+        yield from _table_blocks(partition, local, size)
     local = _chosen(partition.matrix_positions, wanted)
     if len(local):
         matrix = partition.matrix

@@ -7,7 +7,7 @@ one key. Only uint64 is shifted, by 2^63, to fit.
 """
 
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -83,6 +83,7 @@ def of_dtypes(dtypes: NDArray[np.object_]) -> Types:
     return np.array([of_dtype(dtype) for dtype in dtypes], object)
 
 
+@lru_cache(maxsize=256)
 def of_arrow(arrow: pa.DataType) -> str:
     is_ = pa.types
     if is_.is_integer(arrow) or is_.is_floating(arrow) or is_.is_boolean(arrow):

@@ -37,7 +37,7 @@ class CpuKernels:
             present, count, missing = _present(block, weights, nonzero)
             return Counted(self.count(present, precision), count, missing)
         raw = raw_of(to_host(block.values), to_host(block.nulls), types.zero_key(block.type))
-        found, missing = _room(block.offsets), np.empty(len(block.offsets) - 1, np.int64)
+        found, missing = room_for(block.offsets), np.empty(len(block.offsets) - 1, np.int64)
         unweighted.count_raw(
             raw, frozen(block.offsets), nonzero, precision.gap, precision.exact, missing,
             found.offsets, *found.arrays,
@@ -50,7 +50,7 @@ class CpuKernels:
         if len(values.arrays) == 1:
             block = Block(np.empty(0, np.int64), "int64", values.arrays[0], values.offsets, 0)
             return self.summarise(block, None, False, precision).entries
-        found = _room(values.offsets)
+        found = room_for(values.offsets)
         counting.count_segments(
             *_weighed(values), precision.gap, precision.exact, found.offsets, *found.arrays
         )
@@ -186,7 +186,7 @@ def _dealt_columns(all_keys: Keys, nulls: Any, zeros: Any, groups: Any, rows: In
     return Dealt(Ragged(offsets, (out,)), None if missing is None else rows, missing)
 
 
-def _room(offsets: Ints) -> Summary:
+def room_for(offsets: Ints) -> Summary:
     """For as many entries as there are values."""
     room = map(scratch, ("entries", "below", "upto"), [int(offsets[-1])] * 3, ENTRY_DTYPES)
     return Summary(np.zeros(len(offsets), np.int64), tuple(room))

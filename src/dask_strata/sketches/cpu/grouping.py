@@ -7,8 +7,9 @@ import numpy as np
 from dask_strata.columns.ragged import Flags, Floats, Ints
 from dask_strata.columns.types import Keys
 from dask_strata.sketches.cpu.jit import kernel
+from dask_strata.sketches.cpu.raw import GOLDEN
 
-_GOLDEN, _MIX = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)
+_MIX = np.uint64(0xD6E8FEB86659FD93)
 
 
 @kernel
@@ -67,7 +68,7 @@ def recode(codes: Any, new: Any) -> None:
 def mix(hashes: Any, words: Any) -> None:
     """Stir one more word into each hash."""
     for i in range(len(hashes)):
-        word = hashes[i] * _GOLDEN + words[i]
+        word = hashes[i] * GOLDEN + words[i]
         word = (word ^ word >> np.uint64(32)) * _MIX
         hashes[i] = (word ^ word >> np.uint64(32)) * _MIX
 
@@ -77,7 +78,7 @@ def hash_texts(data: Any, offsets: Ints, words: Any) -> None:
     for i in range(len(words)):
         word = np.uint64(0)
         for byte in data[offsets[i] : offsets[i + 1]]:
-            word = (word + byte + np.uint64(1)) * _GOLDEN
+            word = (word + byte + np.uint64(1)) * GOLDEN
         words[i] = word
 
 

@@ -1,22 +1,22 @@
 """Exact quantiles of columns that one task can hold whole, and so reads only once.
 
-Whole numbers of a narrow range are counted by address. Any other column is spread over buckets,
-and only those that hold a wanted rank are looked into.
+Values that repeat are counted as they are read. Any other column is held, and spread over buckets,
+of which only those that hold a wanted rank are looked into.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dask_strata.columns import types
 from dask_strata.columns.blocks import blocks_of
-from dask_strata.columns.ragged import Flags, Floats, Ragged
+from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged
 from dask_strata.columns.types import Keys
 from dask_strata.partition import Partition
-from dask_strata.sketches.cpu import addressing, spreading
-from dask_strata.sketches.cpu.backend import CpuKernels
-from dask_strata.sketches.cpu.jit import kernel
+from dask_strata.sketches.cpu import repeats, spreading
+from dask_strata.sketches.cpu.backend import CpuKernels, room_for
+from dask_strata.sketches.cpu.jit import frozen, kernel
 from dask_strata.sketches.cpu.raw import TILE, Raw, cut, keys_at, raw_of, sample
 from dask_strata.sketches.cpu.spreading import LANES
 from dask_strata.sketches.exact import methods
@@ -41,29 +41,49 @@ def quantiles(
 ) -> list[Answer | None]:
     """Each column's answer, or None where passes must find it: on a GPU, or past `MOST_RUNS`."""
     columns: list[list[Raw]] = [[] for _ in range(n_columns)]
-    kinds = [types.NULL] * n_columns
+    kinds, repeated = np.full(n_columns, types.NULL, object), []
     for partition in partitions:
         if partition.device != "cpu":
             return [None] * n_columns
-        for block in blocks_of(partition, np.ones(n_columns, bool), singly=True):
-            zero = types.zero_key(block.type)
-            for local, position in enumerate(block.positions.tolist() if block.n_rows else ()):
-                rows = slice(local * block.n_rows, (local + 1) * block.n_rows)
-                nulls = None if block.nulls is None else block.nulls[rows]
-                columns[position].append(raw_of(block.values[rows], nulls, zero))
-                kinds[position] = block.type
+        for block in blocks_of(partition, np.ones(n_columns, bool)) if partition.n_rows else ():
+            raw = raw_of(block.values, block.nulls, types.zero_key(block.type))
+            counted, runs = _repeated(raw, block.offsets, nonzero)
+            kinds[block.positions] = block.type
+            repeated.append((block.positions, runs))
+            for local in np.flatnonzero(~counted):
+                columns[block.positions[local]].append(cut(raw, *block.offsets[local : local + 2]))
+    if not repeated:
+        return [Answer(None)] * n_columns
+    runs = CpuKernels().gather(n_columns, repeated)
     return [
-        _answer(parts, type_, q, method, nonzero) if parts else Answer(None)
-        for parts, type_ in zip(columns, kinds, strict=True)
+        _answer(*column, q, method, nonzero) for column in zip(columns, runs, kinds, strict=True)
     ]
 
 
+def _repeated(raw: Raw, offsets: Ints, nonzero: bool) -> tuple[Flags, Ragged]:
+    """Which columns repeat their values, and for those the distinct keys and their rows."""
+    counted, found = np.empty(len(offsets) - 1, bool), room_for(offsets)
+    repeats.count_repeated(raw, frozen(offsets), nonzero, counted, found.offsets, found.arrays)
+    keys, below, upto = (array[: found.size] for array in found.arrays)
+    return counted, Ragged(found.offsets, (keys.copy(), upto - below))
+
+
+def _written_out(keys: Keys, rows: Floats, like: Raw) -> Raw:
+    values = types.raw_of(keys, "float64") if like.is_float else keys
+    dtype = f"{values.dtype.kind}{4 if len(like.narrow) else 8}"
+    return raw_of(np.repeat(values.astype(dtype), rows.astype(np.int64)), None, like.zero)
+
+
 def _answer(
-    parts: Sequence[Raw], type_: str, q: Floats, method: str, nonzero: bool
+    parts: list[Raw], runs: Any, type_: str, q: Floats, method: str, nonzero: bool
 ) -> Answer | None:
-    lengths = [len(part.narrow) + len(part.wide) for part in parts]
-    counted: _Addressed | _Spread | None = _Addressed.of(parts, lengths, nonzero)
-    counted = counted or _Spread(parts, lengths, nonzero, len(q))
+    counted: _Counted | _Spread
+    if not parts:
+        counted = _Counted(*runs)
+    elif len(runs[0]):
+        counted = _Spread([*parts, _written_out(*runs, parts[0])], nonzero, len(q))
+    else:
+        counted = _Spread(parts, nonzero, len(q))
     if not counted.total:
         return Answer(None)
     asked = methods.wanted_ranks(method, q, counted.total, weighted=False)
@@ -74,34 +94,18 @@ def _answer(
     return Answer(methods.answers(method, q, counted.total, found.reshape(ranks.shape), type_))
 
 
-def _sample(parts: Sequence[Raw], lengths: Sequence[int], size: int, with_zeros: bool) -> Keys:
+def _sample(parts: Sequence[Raw], lengths: Sequence[int]) -> Keys:
     step = -(-len(parts) // 16)
-    share = size / sum(lengths[::step])
+    share = _SAMPLE / sum(lengths[::step])
     chosen = zip(parts[::step], lengths[::step], strict=True)
-    return np.sort(np.concatenate([sample(p, int(n * share) + 1, with_zeros) for p, n in chosen]))
+    return np.sort(np.concatenate([sample(p, int(n * share) + 1, False) for p, n in chosen]))
 
 
-class _Addressed:
-    """A column's distinct keys, and their rows."""
+class _Counted:
+    """A column's keys, and the rows of each."""
 
     def __init__(self, keys: Keys, rows: Floats) -> None:
         self._values, self.total = Ragged.single(keys, rows), float(rows.sum())
-
-    @classmethod
-    def of(cls, parts: Sequence[Raw], lengths: Sequence[int], nonzero: bool) -> Self | None:
-        window = addressing.window_of(parts[0], _sample(parts, lengths, 128, True), sum(lengths))
-        if not window[1]:
-            return None
-        counts, end = addressing.new_counts(window), 0
-        strays = np.empty(min(sum(lengths) // 8, MOST_RUNS), np.int64)
-        for part in parts:
-            if (added := addressing.count_by_address(part, window, counts, strays[end:])) < 0:
-                return None
-            end += added
-        keys, rows, _ = addressing.counted_keys(parts[0], window, counts)
-        keys, rows = np.append(keys, strays[:end]), np.append(rows, np.ones(end))
-        kept = keys != parts[0].zero if nonzero else slice(None)
-        return cls(keys[kept], rows[kept])
 
     def around(self, ranks: Floats) -> tuple[Ragged, Floats]:
         return self._values, ranks
@@ -110,11 +114,10 @@ class _Addressed:
 class _Spread:
     """Each value's bucket, and each bucket's rows."""
 
-    def __init__(
-        self, parts: Sequence[Raw], lengths: Sequence[int], nonzero: bool, n_ranks: int
-    ) -> None:
+    def __init__(self, parts: Sequence[Raw], nonzero: bool, n_ranks: int) -> None:
+        lengths = [len(part.narrow) + len(part.wide) for part in parts]
         size = int(np.clip(128 * n_ranks, 4096, spreading.MOST_BUCKETS))
-        keys = _sample(parts, lengths, _SAMPLE, False)
+        keys = _sample(parts, lengths)
         keys = np.repeat(keys if len(keys) else [parts[0].zero], 1 + 32 // (len(keys) + 1) * 2)
         spread = spreading.spread_of(parts[0], keys, size, 2.0)
         table = np.zeros(size + 2 * LANES, np.uint32)

@@ -13,7 +13,7 @@ from dask_strata.sketches.cpu.jit import frozen, kernel
 from dask_strata.sketches.cpu.sorting import sort_segments
 
 TILE = 1024
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Raw(NamedTuple):
@@ -79,7 +79,7 @@ def sample(raw: Raw, size: int, with_zeros: bool) -> Keys:
     """The sorted keys of up to `size` values from all over the segment. None is missing."""
     rows, keys, n_rows, end = np.empty(size, np.uint32), np.empty(size, np.int64), length(raw), 0
     for i in range(size):
-        rows[i] = float((np.uint64(i) * _GOLDEN) >> np.uint64(12)) * 2.0**-52 * n_rows
+        rows[i] = float((np.uint64(i) * GOLDEN) >> np.uint64(12)) * 2.0**-52 * n_rows
     keys_at(raw, rows, keys)
     for i in range(size):
         null = len(raw.nulls) > 0 and raw.nulls[rows[i]]

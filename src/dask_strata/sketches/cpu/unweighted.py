@@ -1,6 +1,6 @@
 """Counting raw values that have no weights, each segment in the quickest way that suits it.
 
-Whole numbers are counted by address. Other values are spread over buckets so fine that any one
+Values that repeat are counted by `repeats`. Others are spread over buckets so fine that any one
 value of a bucket can stand for it, and only the fullest buckets and the tails are sorted. What
 suits neither goes to `counting`, which serves all values.
 """
@@ -11,41 +11,16 @@ import numpy as np
 
 from dask_strata.columns.ragged import Floats, Ints
 from dask_strata.columns.types import Keys
-from dask_strata.sketches.cpu import addressing, spreading
+from dask_strata.sketches.cpu import spreading
 from dask_strata.sketches.cpu.counting import count_segments, write_sorted
 from dask_strata.sketches.cpu.jit import kernel
 from dask_strata.sketches.cpu.raw import Raw, cut, keys_at, length, present, sample
+from dask_strata.sketches.cpu.repeats import LONGEST, Entries, count_repeats
 from dask_strata.sketches.cpu.sorting import sort_segments
 from dask_strata.sketches.cpu.spreading import LANES
 from dask_strata.sketches.summary import TAIL
 
-_ADDRESSED_FROM, _SPREAD_FROM, _LONGEST = 512, 8192, 2**32 - 1
-Entries = tuple[Keys, Floats, Floats]
-
-
-@kernel
-def _by_address(raw: Raw, skip: bool, out: Entries) -> tuple[int, int]:
-    """Exact entries. Returns their number and the missing values, or -1 for unsuitable values."""
-    window = addressing.window_of(raw, sample(raw, 64, True), length(raw))
-    if window[1] == 0:
-        return -1, 0
-    counts, strays = addressing.new_counts(window), np.empty(length(raw) // 8, np.int64)
-    n_strays = addressing.count_by_address(raw, window, counts, strays)
-    if n_strays < 0:
-        return -1, 0
-    sort_segments(strays, np.empty(0), np.array([0, n_strays]))
-    keys, rows, missing = addressing.counted_keys(raw, window, counts)
-    end, passed, i, stray = 0, 0.0, 0, 0
-    while i < len(keys) or stray < n_strays:
-        if stray == n_strays or (i < len(keys) and keys[i] < strays[stray]):
-            key, weight, i = keys[i], rows[i], i + 1
-        else:
-            key, weight, stray = strays[stray], 1, stray + 1
-        if not (skip and key == raw.zero):
-            if end == 0 or out[0][end - 1] != key:
-                out[0][end], out[1][end], end = key, passed, end + 1
-            out[2][end - 1] = passed = passed + weight
-    return end, missing
+_SPREAD_FROM = 8192
 
 
 @kernel
@@ -152,10 +127,9 @@ def count_raw(
     bounds, found = np.zeros(2, np.int64), np.zeros(2, np.int64)
     for segment in range(len(missing)):
         raw, end = cut(whole, offsets[segment], offsets[segment + 1]), out_offsets[segment]
-        out, size = (keys[end:], below[end:], upto[end:]), -1
-        if _ADDRESSED_FROM <= length(raw) <= _LONGEST:
-            size, missing[segment] = _by_address(raw, skip, out)
-        if size < 0 and _SPREAD_FROM <= length(raw) <= _LONGEST:
+        out = keys[end:], below[end:], upto[end:]
+        size, missing[segment] = count_repeats(raw, skip, out)
+        if size < 0 and _SPREAD_FROM <= length(raw) <= LONGEST:
             size, missing[segment] = _by_spreading(raw, skip, gap, exact, out)
         if size < 0:
             bounds[1], missing[segment] = present(raw, skip, own)
