@@ -64,6 +64,9 @@ SHAPES = {
         rng.random(n) < 0.3, rng.choice([np.inf, -np.inf, np.nan, -0.0, 0.0], n), rng.normal(size=n)
     ),
     "few": lambda rng, n: rng.integers(-3, 4, n).astype(np.int8),
+    "rates": lambda rng, n: rng.choice([np.nan, -np.nan, -0.0, 0.0, *rng.normal(size=40)], n),
+    "prices": lambda rng, n: rng.zipf(1.4, n).astype(np.float32) / 100,
+    "codes": lambda rng, n: rng.integers(-20, 20, n) << 40,
     "zipf": lambda rng, n: rng.zipf(1.3, n),
     "int64": lambda rng, n: rng.integers(-(2**63), 2**63 - 1, n, endpoint=True),
     "ends": lambda rng, n: rng.choice([-(2**63), 2**63 - 40], n) + rng.integers(0, 40, n),

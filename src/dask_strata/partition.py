@@ -230,7 +230,7 @@ class Partition:
         matrix, inside = self.matrix, np.flatnonzero(self.matrix_positions < first)
         if len(inside) < len(self.matrix_positions):
             matrix = matrix[:, inside] if len(inside) else None
-        positions = {
+        positions: dict[str, Any] = {
             "frame_positions": self.frame_positions[local],
             "matrix_positions": self.matrix_positions[inside],
         }

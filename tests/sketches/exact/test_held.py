@@ -5,6 +5,7 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -104,11 +105,26 @@ def test_drifting_files_on_workers(files, by_passes):
     assert not by_passes
 
 
+@pytest.mark.parametrize("nonzero", [False, True])
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i4", "i8", "u4", "u8"])
+def test_a_column_that_repeats_in_some_files_only(tmp_path, by_passes, dtype, nonzero):
+    rng, kept = np.random.default_rng(3), []
+    top = np.iinfo(dtype).max // 100 if dtype[0] in "iu" else 0.37
+    low = 0 if dtype[0] == "u" else -100
+    for name, values in enumerate([rng.integers(low, 100, ROWS), rng.uniform(low, 100, ROWS)]):
+        values, null = (values * float(top)).astype(dtype), rng.random(ROWS) < 0.1
+        pq.write_table(pa.table({"x": pa.array(values, mask=null)}), tmp_path / f"{name}.parquet")
+        kept.append(values[~null & ((values != 0) | (not nonzero))])
+    found = ds.exact_quantile(ds.open_dataset(tmp_path, partition_size=40_000), Q, nonzero=nonzero)
+    np.testing.assert_array_equal(found["x"], inverted_cdf(np.concatenate(kept), Q))
+    assert not by_passes
+
+
 def test_a_column_with_too_much_to_collect_goes_to_passes(files, by_passes, monkeypatch):
     folder, expected = files
     monkeypatch.setattr(held, "MOST_RUNS", 2000)
     assert_equal(ds.exact_quantile(folder, Q), expected)
-    assert "ends" in by_passes
+    assert "close" in by_passes
     assert "zeros" not in by_passes
 
 
