@@ -42,18 +42,22 @@ class Watched:
     weights: Hashable
     eps: float
     nonzero: bool
+    #: Of so many last columns, only the missing values are counted.
+    n_keys: int = 0
 
     @classmethod
     def of(
-        cls, feed: Feed, names: pd.Index, label: Hashable, weights: Hashable, **settings: Any
+        cls, feed: Feed, names: pd.Index, keys: pd.Index, label: Hashable, **settings: Any
     ) -> "Watched":
         found = types.of_dtypes(feed.schema.dtypes[feed.schema.positions(names)])
         ordered = (found != types.OTHER) & (names != label)
-        return cls(names[ordered].append(names[~ordered]), found[ordered], weights, **settings)
+        names = names[ordered].append([names[~ordered], keys])
+        return cls(names, found[ordered], n_keys=len(keys), **settings)
 
     def leaves(self, feed: Feed) -> Layer:
         chosen = [*self.names, *[self.weights] * (self.weights is not None)]
-        feed = feed.as_dictionaries(self.names[len(self.declared) :]).select(chosen)
+        counted = self.names[len(self.declared) : len(self.names) - self.n_keys]
+        feed = feed.as_dictionaries(counted).select(chosen)
         return feed.map("sketch_leaf", _leaf, self, in_order=True)
 
     def nothing(self) -> DataProfile:
@@ -71,7 +75,7 @@ def _leaf(partition: Partition, watched: Watched) -> DataProfile:
         partition, names[: len(declared)], declared, watched.eps, weights=weights,
         nonzero=watched.nonzero,
     )  # fmt: skip
-    return DataProfile(summary, Inventory.of(partition, names, summary, weights))
+    return DataProfile(summary, Inventory.of(partition, names, summary, watched.n_keys, weights))
 
 
 def profile_of(feed: Feed, watched: Watched) -> DataProfile:

@@ -35,8 +35,8 @@ def _details(record: Record) -> Iterator[str]:
     if drift := record["drift"]:
         both = (drift["columns"] | drift["categories"]).items()
         largest = sorted(both, key=lambda item: -item[1]["distance"])[:MOST_ROWS]
-        rows = ([name, f"{c['distance']:.4f}", f"{c['error']:.4f}"] for name, c in largest)
-        yield from table_lines(["column", "drift", "error"], rows)
+        if rows := [[name, f"{c['distance']:.4f}", f"{c['error']:.4f}"] for name, c in largest]:
+            yield from table_lines(["column", "drift", "error"], rows)
         for kind in ("new", "vanished"):
             if names := drift[f"{kind}_columns"]:
                 yield f"{kind.capitalize()} columns: {listing(names)}"

@@ -27,6 +27,11 @@ class Comparison:
     gate: Gate
     judgement: Judgement
 
+    @property
+    def history(self) -> Measures:
+        """Of the last files, the new ones too."""
+        return Measures.joined([self.gate.history, self.judgement.measures])
+
 
 def gate_for(stage: DriftStage, earlier: Counts, history: Measures) -> Gate:
     inventory = earlier.inventory
@@ -50,8 +55,9 @@ def gate_for(stage: DriftStage, earlier: Counts, history: Measures) -> Gate:
     return Gate(earlier.profile, history, rules)
 
 
-def check_names(stage: DriftStage, watched: Inventory) -> None:
+def check_names(job: JobSpec, watched: Inventory) -> None:
     """Warn of limits that can have no effect. It is no error, as columns come and go."""
+    stage = job.stages.drift
     if unknown := [name for name in stage.columns if name not in watched.names]:
         message = f"The drift stage names {listing(unknown)}, but watches no such column."
         warnings.warn(message, stacklevel=1)
@@ -59,7 +65,11 @@ def check_names(stage: DriftStage, watched: Inventory) -> None:
         given, needed = "max_category_distance", "max_distance"
         if name in watched.common:
             given, needed = needed, given
-        if name not in unknown and getattr(own, given) is not None and getattr(own, needed) is None:
+        if name in unknown or getattr(own, needed) is getattr(own, given) is None:
+            continue
+        if name in job.keep and name != job.label:
+            warnings.warn(f"Column {name!r} is under keep, so it has no distance.", stacklevel=1)
+        elif getattr(own, needed) is None:
             message = f"{given} does not apply to column {name!r}. Its limit is {needed}."
             warnings.warn(message, stacklevel=1)
 
@@ -78,7 +88,8 @@ def drift_record(job: JobSpec, found: Comparison) -> dict[str, Any]:
         ((n, category_distance(*pair)) for n, pair in pairs), key=lambda c: -c[1][0]
     )
     before, now = earlier.index.features, new.index.features
-    blank = earlier.filled.intersection(new.sketch.columns).difference(new.filled)
+    blank = earlier.inventory.with_values.intersection(new.inventory.names)
+    blank = blank.difference(new.inventory.with_values)
     vanished = before[~before.isin(now) | before.isin(blank)] if new.index.n_rows else []
     return {
         "max_distance": limit,
@@ -111,17 +122,23 @@ def _missing(earlier: Inventory, new: Inventory, n_rows: int) -> dict[Hashable, 
 
 
 def _unchecked(job: JobSpec, found: Comparison) -> Iterator[tuple[Hashable, str]]:
-    """The columns whose values could not be a breach, each with the reason."""
+    """The columns whose distance could hardly be a breach, each with the reason."""
     earlier, new = found.earlier.inventory, found.new.inventory
-    yield from ((name, "keep") for name in job.keep if name != job.label)
     if job.weights:
         yield job.weights, "weights"
-    ignored = job.stages.drift.ignored
-    known = set(earlier.names[earlier.filled > 0])
-    for name in new.names[new.filled > 0]:
+    stage, known = job.stages.drift, set(earlier.with_values)
+    ignored = set(stage.ignored)
+    limits = dict(zip(earlier.names, found.gate.distance_limits, strict=True))
+    for name in new.with_values:
         if name in ignored:
             yield name, "ignored"
+        elif name in job.keep and name != job.label:
+            yield name, "keep"
         elif name not in known:
             yield name, "no earlier values"
         elif name in earlier.common and not earlier.common[name].counts[:1].sum() > 1:
             yield name, "no common values"
+        elif stage.limits and np.isnan(limits[name]):
+            yield name, "no limit yet"
+        elif stage.limits and limits[name] >= 1:
+            yield name, "any distance"

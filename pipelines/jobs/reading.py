@@ -61,13 +61,14 @@ def with_roles(job: JobSpec, data: Dataset, *roles: str | None) -> Dataset:
 
 
 def watched_in(job: JobSpec, data: Dataset) -> Watched:
-    """The features and the label."""
+    """The features, the label and the keys."""
     feed, stage = feed_for(data), job.stages.sketch
     names = feed.schema.names
     chosen = (feed.schema.is_feature & ~names.isin(job.carried)) | (names == job.label)
-    settings = {"eps": stage.eps, "nonzero": stage.nonzero}
+    keys = names[names.isin(job.keep) & ~chosen & (names != job.weights)]
+    settings = {"weights": job.weights, "eps": stage.eps, "nonzero": stage.nonzero}
     classes = None if job.regresses else job.label
-    return Watched.of(feed, names[chosen], classes, job.weights, **settings)
+    return Watched.of(feed, names[chosen], keys, classes, **settings)
 
 
 def counts_of(job: JobSpec, data: Dataset, profile: DataProfile) -> Counts:

@@ -118,7 +118,7 @@ class Run:
         stage, draft = self.job.stages.drift, self.output.draft
         with self._stage("sketch"):
             total, comparison = self._count()
-        check_names(stage, total.inventory)
+        check_names(self.job, total.inventory)
         history = comparison.gate.history if comparison else self.history
         self.record["learning"] = {"files": len(history.rows), "needed": FEWEST_FILES}
         self.shown = comparison or total
@@ -223,8 +223,9 @@ class Run:
     def _compare(self, data: Dataset, earlier: Counts) -> Comparison:
         gate = gate_for(self.job.stages.drift, earlier, self.history)
         profile, judgement = judged(feed_for(data), reading.watched_in(self.job, data), gate)
-        self.history = Measures.joined([self.history, judgement.measures])
-        return Comparison(earlier, reading.counts_of(self.job, data, profile), gate, judgement)
+        found = Comparison(earlier, reading.counts_of(self.job, data, profile), gate, judgement)
+        self.history = found.history
+        return found
 
     def _kept_counts(self) -> Counts | None:
         names = [batch.name for batch in self.plan.kept]

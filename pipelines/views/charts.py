@@ -1,7 +1,8 @@
 """Small line charts as inline SVG, which needs no plotting library and no script."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from markupsafe import Markup
@@ -25,6 +26,10 @@ class Curve:
     #: Which colour, and which place in the legend.
     series: int = 0
 
+    def clipped(self, low: float, high: float) -> Self:
+        band = self.band and (self.band[0].clip(low, high), *self.band[1:])
+        return replace(self, x=self.x.clip(low, high), band=band)
+
 
 def chart(
     title: str,
@@ -33,6 +38,7 @@ def chart(
     y_label: Callable[[float], str],
     y_range: tuple[float, float] | None = None,
     x_ticks: Callable[[float, float], Floats] = round_ticks,
+    note: str = "",
 ) -> Markup:
     drawn = [curve for curve in curves if len(curve.x)]
     if not drawn:
@@ -57,7 +63,7 @@ def chart(
             marks.append(tag("text", f"━ {curve.label}", x=LEFT + 110 * curve.series, y=10))
         parts.append(tag("g", *marks, class_=f"series{curve.series}"))
     picture = tag("svg", *parts, viewBox="0 0 340 156", role="img", aria_label=title)
-    return tag("figure", tag("figcaption", title), picture)
+    return tag("figure", tag("figcaption", title), picture, tag("small", note) if note else "")
 
 
 def gallery(charts: Iterable[Markup]) -> Markup:

@@ -1,23 +1,26 @@
 """Charts of new rows beside earlier ones: their values, what they miss, and the files before."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from unicodedata import east_asian_width
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from markupsafe import Markup
 
+from dask_strata.columns.ragged import Ints
 from dask_strata.drift.common import CommonValues, texts
 from dask_strata.drift.gate import Gate
 from dask_strata.drift.measures import Measures
 from dask_strata.drift.profile import DataProfile
 from dask_strata.pipelines.sketching import Sketch
 from dask_strata.pipelines.views.charts import Curve, Floats, chart, gallery
-from dask_strata.pipelines.views.distributions import distribution_charts
-from dask_strata.pipelines.views.markup import tag
+from dask_strata.pipelines.views.distributions import FIGURES, distribution_charts, figure_rows
+from dask_strata.pipelines.views.markup import table, tag
 from dask_strata.pipelines.views.text import percent, shortened
 
 MOST_BARS = 8
-_LEFT, _WIDEST, _TOP, _BAR = 96, 200, 18, 8
+_LEFT, _WIDEST, _TOP, _BAR = 112, 184, 18, 8
 
 
 def bars(
@@ -26,9 +29,7 @@ def bars(
     """A row for each of `names`, with its share in each labelled series. Past `full`, no bars."""
     step = _BAR * len(series) + 6
     parts = [
-        tag(
-            "text", shortened(name, 16), x=_LEFT - 4, y=_TOP + step * (row + 0.5), text_anchor="end"
-        )
+        tag("text", _fitted(name), x=_LEFT - 4, y=_TOP + step * (row + 0.5), text_anchor="end")
         for row, name in enumerate(names)
     ]
     for number, (label, shares) in enumerate(series.items()):
@@ -47,26 +48,29 @@ def bars(
     return tag("figure", tag("figcaption", title), picture)
 
 
+def _fitted(name: str) -> str:
+    is_wide = any(east_asian_width(char) in "WF" for char in name[:16])
+    return shortened(name, 10 if is_wide else 16)
+
+
 def common_chart(name: Hashable, series: Mapping[str, CommonValues]) -> Markup:
-    """The values that are most common in any of the series, and all the others as one."""
-    largest: dict[bytes, tuple[float, str, list[float]]] = {}
-    for own in series.values():
-        top = own.values[:MOST_BARS]
-        shares = np.array([each.counts_of(top) / (each.total or 1) for each in series.values()]).T
-        for value, text, row in zip(top.to_pylist(), texts(top), shares, strict=True):
-            is_plain = text and text == text.strip()
-            largest[value] = -row.max(), text if is_plain else f"'{text}'", row.tolist()
-    _, names, rows = (
-        zip(*sorted(largest.values())[:MOST_BARS], strict=True) if largest else [()] * 3
-    )
-    rest = np.array([own.total > 0 for own in series.values()]) - np.sum(rows, axis=0)
+    """The repeated values whose shares differ most, the most common, and all others as one."""
+    repeated = (own.values[: np.count_nonzero(own.counts > 1)] for own in series.values())
+    values = pa.concat_arrays(list(repeated)).unique()
+    shares = np.array([own.counts_of(values) / (own.total or 1) for own in series.values()])
+    common = np.argsort(-shares.max(axis=0), kind="stable")
+    changed = common[np.argsort(-np.ptp(shares, axis=0)[common], kind="stable")]
+    chosen = pd.unique(np.r_[changed[: MOST_BARS // 2], common])[:MOST_BARS]
+    chosen = common[np.isin(common, chosen)]
+    names = [t if t and t == t.strip() else f"'{t}'" for t in texts(values.take(chosen))]
+    shares = shares[:, chosen]
+    rest = np.array([own.total > 0 for own in series.values()]) - shares.sum(axis=1)
     # The others may dwarf each single value, and then both get only their figure.
-    full = np.max(rows, initial=0) or 1.0
-    if rest.max() > 1e-9 or not rows:
-        names, rows = (*names, "(all others)"), (*rows, rest.round(9).clip(0).tolist())
-    return bars(
-        shortened(name), names, dict(zip(series, zip(*rows, strict=True), strict=True)), full
-    )
+    full = shares.max(initial=0) or 1.0
+    if rest.max() > 1e-9 or not names:
+        names.append("(all others)" if names else "(none repeats)")
+        shares = np.c_[shares, rest.round(9).clip(0)]
+    return bars(shortened(name), names, dict(zip(series, shares.tolist(), strict=True)), full)
 
 
 def value_charts(
@@ -84,27 +88,40 @@ def value_charts(
         yield gallery(charts)
 
 
+def value_table(profiles: Mapping[str, DataProfile], name: Hashable) -> Markup:
+    """The extremes and the median of an ordered column, which a chart may leave off its scale."""
+    wanted = ["min", "50%", "max"]
+    rows = (
+        [label, *(figures[FIGURES.index(title)] for title in wanted)]
+        for label, own in profiles.items()
+        for figures in figure_rows(own.only(pd.Index([name])).summary)
+    )
+    return table(["", *wanted], rows)
+
+
+def rows_chart(gate: Gate, history: Measures) -> Markup:
+    """The rows of the last files, with today's limits."""
+    return _over_files("Rows in a file", history.rows, gate.rows or (), "rows")
+
+
 def recent_charts(gate: Gate, history: Measures, names: Sequence[Hashable]) -> Iterator[Markup]:
-    """The rows of the last files, and each column's distance in them, with today's limits."""
-    ago = np.arange(1.0 - len(history.rows), 1)
-
-    def over_files(title: str, y: Floats, limits: Sequence[float], label: str) -> Markup:
-        known = ~np.isnan(y)
-        curves = [Curve(label, ago[known], y[known].astype(float))]
-        for number, limit in enumerate(limit for limit in limits if limit == limit):
-            level = np.full(2, float(limit))
-            curves.append(Curve("limit" * (not number), ago[[0, -1]], level, series=1))
-        top = 1.05 * max(curve.y.max(initial=0) for curve in curves) or 1
-        return chart(title, curves, _files_ago, _tick, (0, top))
-
-    yield over_files("Rows in a file", history.rows.astype(float), gate.rows or (), "rows")
+    """Each column's distance in the last files, with today's limits."""
     columns = pd.Index(names, dtype=object)
     places = gate.names.get_indexer(columns)
-    written = gate.rules.distance[places]
-    limits = np.where(np.isnan(written), gate.learnt["distance"].limit[places], written)
+    limits = gate.distance_limits[places]
     limits[gate.rules.ignored[places] | (limits >= 1)] = np.nan
     for name, y, limit in zip(names, history.of("distance", columns).T, limits, strict=True):
-        yield over_files(shortened(name), y, [limit], "distance")
+        yield _over_files(shortened(name), y, [limit], "distance")
+
+
+def _over_files(title: str, y: Floats | Ints, limits: Sequence[float], label: str) -> Markup:
+    ago, known = np.arange(1.0 - len(y), 1), ~np.isnan(y)
+    curves = [Curve(label, ago[known], y[known].astype(float))]
+    for number, limit in enumerate(limit for limit in limits if limit == limit):
+        level = np.full(2, float(limit))
+        curves.append(Curve("limit" * (not number), ago[[0, -1]], level, series=1))
+    top = 1.05 * max(curve.y.max(initial=0) for curve in curves) or 1
+    return chart(title, curves, _files_ago, _tick, (0, top))
 
 
 def _files_ago(x: float) -> str:

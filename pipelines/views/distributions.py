@@ -2,12 +2,14 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from markupsafe import Markup
 
 from dask_strata.columns import types, values
+from dask_strata.columns.ragged import Flags
 from dask_strata.pipelines.sketching import AnySummary, Sketch, narrowed
 from dask_strata.pipelines.views.charts import Curve, Floats, chart, gallery
 from dask_strata.pipelines.views.markup import table
@@ -15,6 +17,8 @@ from dask_strata.pipelines.views.text import percent, shortened, value_text
 from dask_strata.pipelines.views.ticks import round_ticks, time_ticks
 
 FIGURES = ["count", "missing", "min", "25%", "50%", "75%", "max", "rank error"]
+#: An end value is off the scale if it lies so many times the others' range away from them.
+FAR = 5
 _UNITS = {"timestamp": "time", "date": "time", "duration": "duration", "time": "duration"}
 
 
@@ -73,6 +77,33 @@ def on_axis(keys: types.Keys, type_: str) -> Floats:
     return np.asarray(keys * (types.step(type_) / 1e9))
 
 
+def is_near(x: Floats) -> Flags:
+    """False for NaN, and for the lowest and highest values far from all others, such as -9999."""
+    kept = np.unique(x[~np.isnan(x)])
+    while len(kept) >= 4:
+        reach = FAR * (kept[-2] - kept[1])
+        near = (kept >= kept[1] - reach) & (kept <= kept[-2] + reach)
+        if near.all():
+            break
+        kept = kept[near]
+    return np.isin(x, kept)
+
+
+class CutScale(NamedTuple):
+    limits: Floats
+    note: str
+
+
+def cut_scale(x: Floats, unit: str) -> CutScale | None:
+    """The ends of an axis that leaves out the far values of `x`, if there are any."""
+    x = x[~np.isnan(x)]
+    if (near := is_near(x)).all():
+        return None
+    ends = np.array([x[near].min(), x[near].max()])
+    far = ", ".join(axis_label(value, unit) for value in np.unique(x[~near]))
+    return CutScale(ends + np.ptp(ends) * np.r_[-0.04, 0.04], f"off the scale: {far}")
+
+
 def distribution_charts(sketches: Mapping[str, Sketch], names: Sequence[Hashable]) -> Markup:
     """A chart a column, with a curve for each labelled sketch that has the column."""
     # The outermost half per cent is left out, as one outlier would flatten all the rest.
@@ -83,10 +114,16 @@ def distribution_charts(sketches: Mapping[str, Sketch], names: Sequence[Hashable
         for name, found in zip(held, distributions(sketch, held, shares), strict=True):
             curve = replace(found.curve, label=label, series=series)
             by_name[name].append(replace(found, curve=curve))
-    return gallery(
-        chart(shortened(name), [d.curve for d in own], own[0].label, percent, (0, 1), own[0].ticks)
-        for name, own in by_name.items()
-    )
+    return gallery(_chart(name, own) for name, own in by_name.items())
+
+
+def _chart(name: Hashable, found: Sequence[Distribution]) -> Markup:
+    first, curves = found[0], [one.curve for one in found]
+    cut = cut_scale(np.concatenate([curve.x for curve in curves]), first.unit)
+    if cut:
+        curves = [curve.clipped(*cut.limits) for curve in curves]
+    note = cut.note if cut else ""
+    return chart(shortened(name), curves, first.label, percent, (0, 1), first.ticks, note)
 
 
 def sketch_table(sketch: Sketch, most: int, hint: str = "") -> Markup:

@@ -9,12 +9,13 @@ Record = Mapping[str, Any]
 #: For each check, what it found, and what its value and its limit are.
 _WORDS = {
     "vanished": ("the column is absent or blank", "{} of rows have a value", "usually at least"),
-    "rows": ("the number of rows is unusual", "{} rows", "limit"),
+    "rows": ("the number of rows is unusual", "{} in the file", "limit"),
     "missing": ("the share of missing values has changed", "by {} of rows", "limit"),
     "constant": ("every value is the same", "{} differ from the commonest", "usually at least"),
     "unfamiliar": ("values are unlike the earlier ones", "{} of values", "limit"),
     "category_distance": ("the shares of its values have changed", "{} apart", "limit"),
     "distance": ("the distribution has moved", "{} apart", "limit"),
+    "lost_values": ("common values no longer occur", "{} of earlier values", "limit"),
 }
 MOST_NAMED = 3
 

@@ -13,8 +13,9 @@ from dask_strata.pipelines.sketching import Sketch
 from dask_strata.pipelines.views.charts import Floats
 from dask_strata.pipelines.views.distributions import (
     Distribution,
-    axis_label,
+    cut_scale,
     distributions,
+    is_near,
     on_axis,
     unit_of,
 )
@@ -26,8 +27,6 @@ from dask_strata.sketches.groups.summary import GroupSummary
 MOST_BOXES = 24
 MOST_POINTS = 400
 BARS = 60
-#: An end value is off the scale if it lies so many times the others' range away from them.
-FAR = 5
 _SPREAD = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
 #: The years 1 to 9999, less a margin, which is all that matplotlib has.
 _SECONDS = -50e9, 240e9
@@ -65,12 +64,10 @@ def _curves(panel: Any, found: list[Distribution]) -> None:
 
 def _scale(set_limits: Any, x: Floats, unit: str) -> list[str]:
     """Keep far ends of `x` off an axis, and give a note of them."""
-    x = x[~np.isnan(x)]
-    if (near := _is_near(x)).all():
+    if not (cut := cut_scale(x, unit)):
         return []
-    low, high = x[near].min(), x[near].max()
-    set_limits(_placed(np.array([low, high]) + (high - low) * np.r_[-0.04, 0.04], unit))
-    return ["off the scale: " + ", ".join(axis_label(far, unit) for far in np.unique(x[~near]))]
+    set_limits(_placed(cut.limits, unit))
+    return [cut.note]
 
 
 def histogram(panel: Any, sketch: Sketch) -> None:
@@ -79,7 +76,7 @@ def histogram(panel: Any, sketch: Sketch) -> None:
     [type_], known = summary.types, summary.has_values
     keys = summary.quantiles(np.linspace(0.005, 0.995, 199))[0][known].ravel()
     x, unit = on_axis(keys, type_), unit_of(type_)
-    keys = keys[_is_near(x)]
+    keys = keys[is_near(x)]
     if not len(keys):
         return
     edges = _bar_edges(keys, type_)
@@ -143,15 +140,6 @@ def groups(panel: Any, summary: GroupSummary) -> None:
         panel.xaxis, x_unit, title, *[f"each point is the median of {size:,} groups"] * (size > 1)
     )
     _finish(panel.yaxis, unit, *_scale(panel.set_ylim, points[:, 1:], unit))
-
-
-def _is_near(x: Floats) -> Any:
-    """False for NaN, and for a lowest or highest value far from all others, such as -9999."""
-    distinct, near = np.unique(x[~np.isnan(x)]), ~np.isnan(x)
-    if len(distinct) >= 4:
-        reach = FAR * (distinct[-2] - distinct[1])
-        near &= (x >= distinct[1] - reach) & (x <= distinct[-2] + reach)
-    return near
 
 
 def _placed(x: Any, unit: str) -> Any:

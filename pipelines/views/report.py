@@ -10,12 +10,17 @@ from pathlib import Path
 import pandas as pd
 from markupsafe import Markup
 
-from dask_strata.drift.measures import Measures
 from dask_strata.pipelines.jobs.counts import Counts
 from dask_strata.pipelines.jobs.drift import Comparison
 from dask_strata.pipelines.views import findings
 from dask_strata.pipelines.views.charts import gallery
-from dask_strata.pipelines.views.comparisons import bars, recent_charts, value_charts
+from dask_strata.pipelines.views.comparisons import (
+    bars,
+    recent_charts,
+    rows_chart,
+    value_charts,
+    value_table,
+)
 from dask_strata.pipelines.views.distributions import sketch_table
 from dask_strata.pipelines.views.findings import Record, some
 from dask_strata.pipelines.views.markup import facts, page, table, tag
@@ -25,11 +30,13 @@ from dask_strata.pipelines.views.training import history_charts, model_facts, mo
 MOST_CHARTS = 24
 MOST_ROWS = 50
 _UNCHECKED = {
-    "keep": "Listed under keep",
+    "keep": "Listed under keep, so only missing values are checked",
     "weights": "The weights",
     "ignored": "Set to ignore",
     "no earlier values": "No earlier values to compare with",
-    "no common values": "No value repeats, so only missing values are checked",
+    "no common values": "No value repeats, so one can only be missing or become common",
+    "no limit yet": "In too few files to learn a limit",
+    "any distance": "No distance can pass the limit",
 }
 
 
@@ -92,13 +99,13 @@ def _compared(record: Record, found: Comparison) -> Iterator[Markup]:
     yield _section("Missing values", *_missing(drift["missing"]))
     both = {"earlier files": found.earlier, "new files": found.new}
     yield _section("Distributions", *_distributions(both, names))
-    history = Measures.joined([found.gate.history, found.judgement.measures])
-    if len(history.rows) > 1:
+    if len((history := found.history).rows) > 1:
         what = (
             f"The last {len(history.rows)} files, each against the files before it, and today's "
             "limits. A small file is allowed a larger distance."
         )
-        charts = gallery(recent_charts(found.gate, history, names[:MOST_CHARTS]))
+        by_column = recent_charts(found.gate, history, names[:MOST_CHARTS])
+        charts = gallery([rows_chart(found.gate, history), *by_column])
         yield _section("Recent files", tag("p", what), charts)
     yield _section("Not checked", *_unchecked(record))
 
@@ -121,6 +128,8 @@ def _findings(record: Record, listed: Sequence[Record], count: int) -> Markup:
 def _examples(record: Record, found: Comparison, *, enforced: bool) -> Iterator[Markup]:
     """Each column in the one file where it is worst, which other new files would dilute."""
     earlier, charts = found.gate.earlier, []
+    if any(own.check == "rows" and own.enforced == enforced for own in found.judgement.findings):
+        charts.append(rows_chart(found.gate, found.history))
     for name, (finding, file) in found.judgement.examples.items():
         if finding.enforced != enforced:
             continue
@@ -131,7 +140,9 @@ def _examples(record: Record, found: Comparison, *, enforced: bool) -> Iterator[
             series = {"earlier files": [before], label: [now]}
             charts.append(bars(shortened(name), ["missing"], series))
         else:
-            charts += value_charts({"earlier files": earlier, label: file}, [name])
+            both = {"earlier files": earlier, label: file}
+            figures = [value_table(both, name)] if name in file.summary.names else []
+            charts.append(tag("div", *value_charts(both, [name]), *figures, class_="example"))
     if charts:
         yield gallery(charts)
 
@@ -178,12 +189,12 @@ def _distributions(counts: dict[str, Counts], first: Sequence[Hashable]) -> Iter
     label, last = list(counts.items())[-1]
     names = list(dict.fromkeys([*first, *last.sketch.columns, *last.inventory.common]))
     which = f" These are the first {MOST_CHARTS} of {len(names):,} columns."
+    which *= len(names) > MOST_CHARTS
     yield tag(
         "p",
         "Curves give the share of a column at or below a value, from 0.5% to 99.5%, and the true "
-        "curve lies in the shaded band. Bars give the shares of the most common values."
-        + which
-        * (len(names) > MOST_CHARTS),
+        "curve lies in the shaded band. Bars give the shares of the most common and the most "
+        f"changed values.{which}",
     )
     yield from value_charts({k: own.profile for k, own in counts.items()}, names[:MOST_CHARTS])
     if len(last.sketch.columns):

@@ -55,3 +55,5 @@ def test_the_distance_is_the_total_variation_and_ids_have_none():
     assert (distance, error) == pytest.approx((np.abs(shares[0] - shares[1]).sum() / 2, 0))
     ids = [CommonValues.of(pa.array(np.arange(start, start + 900))) for start in (0, 900)]
     assert category_distance(*ids)[0] == 0
+    placeholder = CommonValues.of(pa.array(np.arange(900, 1800).clip(1169)))
+    assert category_distance(placeholder, ids[0])[0] == pytest.approx(0.3)

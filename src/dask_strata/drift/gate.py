@@ -14,8 +14,11 @@ from dask_strata.drift.profile import DataProfile, by_names
 
 #: The most findings that are listed, and the most columns that are kept for drawing.
 MOST_FINDINGS, MOST_DRAWN = 1000, 24
-#: From the most telling. Of the last four, a column of a file gets the first that it fails.
-CHECKS = ("vanished", "rows", "missing", "constant", "unfamiliar", "category_distance", "distance")
+#: From the most telling. From `constant` on, a column of a file gets the first that it fails.
+CHECKS = (
+    "vanished", "rows", "missing", "constant", "unfamiliar", "category_distance", "distance",
+    "lost_values",
+)  # fmt: skip
 
 
 class Finding(NamedTuple):
@@ -94,6 +97,12 @@ class Gate:
             usual = least_usual(history, "filled", names)
             self.filled = np.where(np.isnan(usual), self.filled, usual)
 
+    @property
+    def distance_limits(self) -> Floats:
+        """For a file of the usual size. NaN is a limit that is neither written nor learnt yet."""
+        written = self.rules.distance
+        return np.where(np.isnan(written), self.learnt["distance"].limit, written)
+
     def judge(self, file: DataProfile, name: str) -> Judgement:
         measures = measure(file, self.earlier)
         findings = sorted(self._findings(file, name, measures), key=_order)
@@ -155,12 +164,16 @@ class Gate:
         )
         constant = free & (figures["varied"] == 0) & _is_unlikely(self.varied, counts, odds)
         yield from found("constant", constant, 0.0, self.varied, True)
-        strange, *rest = limited("unfamiliar", unwritten)
-        yield from found("unfamiliar", free & strange & ~constant, *rest)
-        failed, *rest = limited("distance", rules.distance)
-        failed &= ~constant & ~(free & strange)
-        yield from found("category_distance", failed & is_text, *rest)
-        yield from found("distance", failed & ~is_text, *rest)
+        passed = ~constant
+        for check, difference, applies, written in (
+            ("unfamiliar", "unfamiliar", free, unwritten),
+            ("category_distance", "distance", is_text, rules.distance),
+            ("distance", "distance", ~is_text, rules.distance),
+            ("lost_values", "lost_values", free, unwritten),
+        ):
+            failed, *rest = limited(difference, written)
+            yield from found(check, failed & applies & passed, *rest)
+            passed &= ~(failed & applies)
 
 
 def _is_unlikely(share: Floats, draws: Any, odds: float) -> Flags:

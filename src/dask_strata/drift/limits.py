@@ -18,8 +18,8 @@ from dask_strata.drift.measures import Measures
 FEWEST_FILES = 10
 _USUAL = 0.97
 #: For each difference, the multiple of the usual one that is added to it, and a floor that is too.
-#: Missing and unfamiliar values come in bursts, so they get more room than a distance does.
-MARGINS = {"distance": (0.5, 0.1), "unfamiliar": (3.0, 0.05), "missing": (3.0, 0.05)}
+#: The shares come in bursts, so they get more room than a distance does.
+_DISTANCE_MARGIN, _SHARE_MARGIN = (0.5, 0.1), (3.0, 0.05)
 #: The same for the logarithm of the number of rows, on each side of its median.
 _ROWS_MARGIN = 0.5, math.log(1.25)
 
@@ -37,7 +37,8 @@ class LearntLimit:
         typical = percentile(chance, 0.5)
         # What small files owed to chance must not loosen the limit for the others.
         past = history.of(difference, names) - np.maximum(chance - typical, 0)
-        usual, (multiple, floor) = np.maximum(percentile(past, _USUAL), 0), MARGINS[difference]
+        usual = np.maximum(percentile(past, _USUAL), 0)
+        multiple, floor = _DISTANCE_MARGIN if difference == "distance" else _SHARE_MARGIN
         added = multiple * usual
         if difference != "distance":
             # A share that is often large may still not reach 1.

@@ -29,7 +29,7 @@ TAIL = 0.001
 _FEWEST_SEEN = 5
 _KIND, _VERSION = "drift history", 1
 #: Each has its `<name>_chance` beside it.
-DIFFERENCES = ("distance", "unfamiliar", "missing")
+DIFFERENCES = ("distance", "unfamiliar", "lost_values", "missing")
 #: The share of rows that have a value, and the share of those that lack the commonest one.
 SHARES = ("filled", "varied")
 FIGURES = (*DIFFERENCES, *(f"{name}_chance" for name in DIFFERENCES), *SHARES)
@@ -69,7 +69,8 @@ class Measures:
     @classmethod
     def load(cls, path: storage.PathLike) -> Self:
         stored = storage.load(path, _KIND, _VERSION)
-        figures = dict(zip(stored.meta["figures"], stored["figures"], strict=True))
+        figures = dict.fromkeys(FIGURES, np.full(stored["figures"].shape[1:], np.nan, np.float32))
+        figures |= zip(stored.meta["figures"], stored["figures"], strict=True)
         names = name_index(storage.names_from_json(stored.meta["columns"]))
         return cls(names, stored["rows"], figures)
 
@@ -143,10 +144,8 @@ def _unordered(
 ) -> tuple[Ints, dict[str, Floats]]:
     pairs = shared_common(file, earlier)
     rows = [_categories(new, old, odds) for new, old in pairs.values()]
-    figures = "distance", "distance_chance", "unfamiliar", "unfamiliar_chance", "varied"
-    columns = np.array(rows).reshape(-1, len(figures)).T
     places = earlier.inventory.names.get_indexer(name_index(pairs))
-    return places, dict(zip(figures, columns, strict=True))
+    return places, {figure: column.to_numpy() for figure, column in pd.DataFrame(rows).items()}
 
 
 def shared_common(new: DataProfile, earlier: DataProfile) -> dict[object, tuple[CommonValues, ...]]:
@@ -158,26 +157,31 @@ def shared_common(new: DataProfile, earlier: DataProfile) -> dict[object, tuple[
     }
 
 
-def _categories(new: CommonValues, old: CommonValues, odds: float) -> tuple[float, ...]:
+def _categories(new: CommonValues, old: CommonValues, odds: float) -> dict[str, float]:
     distance, _, noise = category_distance(new, old)
     sample = _sample(new.total, old.total)
     unfamiliar = new.counts[old.counts_of(new.values) == 0].sum() / new.total
     # After Good and Turing, new values are as likely as those that were seen once.
     expected = 1 - old.counts[old.counts > 1].sum() / old.total
-    return (
-        distance,
-        noise + math.sqrt(odds / (2 * sample)),  # McDiarmid's inequality
-        unfamiliar,
-        expected + float(_share_chance(expected, sample, odds)),
-        1 - new.counts[:1].sum() / new.total,
-    )
+    # Only values count that a sample would not lack, nor its summary leave out.
+    due = np.count_nonzero(old.counts / old.total * sample > odds + 2 * new.error)
+    return {
+        "distance": distance,
+        "distance_chance": noise + math.sqrt(odds / (2 * sample)),  # McDiarmid's inequality
+        "unfamiliar": unfamiliar,
+        "unfamiliar_chance": expected + float(_share_chance(expected, sample, odds)),
+        "lost_values": old.counts[:due][new.counts_of(old.values[:due]) == 0].sum() / old.total,
+        "lost_values_chance": 0.0,
+        "varied": 1 - new.counts[:1].sum() / new.total,
+    }
 
 
 def category_distance(new: CommonValues, old: CommonValues) -> tuple[float, float, float]:
     """The total variation distance, how much more it may be, and about what sampling adds to it.
 
     It is the share that the earlier values have lost. Those too rare to expect among the new rows
-    count as one, and those seen only a few times as none, so that ids do not seem to drift.
+    count as one, and those seen only a few times as none, so that ids do not seem to drift. It is
+    at least what the commonest new value has gained, which shows a placeholder among ids.
     """
     known = np.count_nonzero(old.counts >= _FEWEST_SEEN)
     apart = np.count_nonzero(old.counts[:known] / old.total * new.total >= 1)
@@ -189,6 +193,9 @@ def category_distance(new: CommonValues, old: CommonValues) -> tuple[float, floa
     )
     least = np.maximum(before - now - sizes * (new.error / new.total), 0).sum()
     most = min(np.maximum(before + sizes * (old.error / old.total) - now, 0).sum(), 1)
+    had = old.counts_of(new.values[:1]) + old.error
+    gains = new.counts[:1] / new.total - had / old.total
+    least = gains[new.counts[:1] >= _FEWEST_SEEN].max(initial=least)
     noise = np.sqrt(before * (1 - before) / _sample(new.total, old.total)).sum() / 2
     return float(least), float(max(most - least, 0)), float(noise)
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dask_strata import storage
 from dask_strata.columns.ragged import Floats, Ints, offsets_of
@@ -33,9 +34,9 @@ class Inventory:
 
     @classmethod
     def of(
-        cls, partition: Partition, names: pd.Index, summary: TableSummary, weights: Any = None
+        cls, partition: Partition, names: pd.Index, summary: TableSummary, n_keys: int, weights: Any
     ) -> Self:
-        """Of the partition's first columns. Those of `summary` lead, and the rest are counted."""
+        """Of the partition's first columns: those of `summary`, those to count, and the keys."""
         n_rows, n_ordered = partition.n_rows, len(summary.names)
         held, filled = np.zeros((2, len(names)), np.int64)
         positions = np.append(partition.frame_positions, partition.matrix_positions)
@@ -43,9 +44,14 @@ class Inventory:
         filled[:n_ordered] = n_rows - summary.missing
         common = {}
         for position in range(n_ordered, len(names)):
-            if (column := partition.arrow(position)) is not None:
+            if (column := partition.arrow(position)) is None:
+                continue
+            if position < len(names) - n_keys:
                 common[names[position]] = found = CommonValues.of(column)
                 filled[position] = found.total
+            else:
+                missing = pc.sum(pc.is_null(column, nan_is_null=True), min_count=0)
+                filled[position] = n_rows - missing.as_py()
         return cls(names, held, filled, common, n_rows if weights is None else _effective(weights))
 
     @classmethod
@@ -61,6 +67,10 @@ class Inventory:
                 by_name.setdefault(name, []).append(common)
         merged = {name: CommonValues.merged(own) for name, own in by_name.items()}
         return cls(names, held, filled, merged, sum(part.effective_rows for part in parts))
+
+    @property
+    def with_values(self) -> pd.Index:
+        return self.names[self.filled > 0]
 
     def missing_shares(self, names: pd.Index) -> Floats:
         """Among the rows whose file has the column, or NaN if there are none."""

@@ -59,8 +59,9 @@ def test_a_compaction_is_no_drift_and_hides_none():
     assert (record["new_rows"], record["learning"]["files"]) == (300, 11)
     append("events", day(13, shift=3.0))
     append("events", day(14)).optimize.compact()
-    [breach] = strata_json("run", "job.yaml", code=3)["drift"]["breaches"]
-    assert breach["column"] == "x"
+    record = strata_json("run", "job.yaml", code=3)
+    [breach] = record["drift"]["breaches"]
+    assert (breach["column"], record["learning"]["files"]) == ("x", 12)
     assert breach["file"].endswith(actions("events", "add")[-3]["path"])
 
 

@@ -31,6 +31,7 @@ def shop(number, rows=400):
         city=random.choice(["NYC", "SFO", "LAX"], rows),
         user=[f"U{n}" for n in random.integers(0, 1500, rows)],
         order=[f"{number}-{n}" for n in range(rows)],
+        card=random.choice(["visa", "debit", "amex"], rows, p=[0.5, 0.4, 0.1]),
     )
 
 
@@ -57,11 +58,17 @@ FAULTS = {
     ("y", "constant"): lambda rows: rows.assign(y=0.0),
     ("x", "unfamiliar"): lambda rows: rows.assign(x=rows.x * 60),
     ("y", "distance"): lambda rows: rows.assign(y=rows.y.abs()),
+    ("card", "lost_values"): lambda rows: rows.assign(card=rows.card.replace("amex", "visa")),
+    ("order", "category_distance"): lambda rows: rows.assign(
+        order=rows.order.where(rows.id % 2 == 0, "unknown")
+    ),
+    ("id", "vanished"): lambda rows: rows.drop(columns="id"),
+    ("id", "missing"): lambda rows: rows.assign(id=rows.id.where(rows.id % 2 == 0)),
     (None, "rows"): lambda rows: rows[:40],
 }
 
 
-@pytest.mark.parametrize("reader", ["", "reader: {partition_size: 2kB, filters: id >= 0}"])
+@pytest.mark.parametrize("reader", ["", "reader: {partition_size: 2kB, filters: kind != zz}"])
 def test_each_broken_file_is_named_among_good_ones(reader):
     start(more=reader)
     before, expected = contents("out/current"), {("day-50", None, "rows")}
@@ -101,7 +108,7 @@ def test_a_first_run_learns_what_nightly_runs_would():
     for number, rows in enumerate(days):
         write_day(number, rows), run()
     for figure, nightly in Measures.load("out/current/history").figures.items():
-        assert nightly == pytest.approx(at_once.figures[figure], abs=2e-3)
+        assert nightly == pytest.approx(at_once.figures[figure], abs=2e-3, nan_ok=True)
     counts = dict(Inventory.load("out/current/inventory").common["city"].top(9))
     assert counts == pd.concat(days).city.value_counts().to_dict()
 
@@ -112,6 +119,18 @@ def test_with_too_few_files_only_vanished_columns_stop_a_run():
     assert found(run(code=3)) == {("day-20", "y", "vanished")}
     write_day(20, shop(20, 4000).assign(x=99.0, kind="ne"))
     assert "No limits are learnt yet" in strata("run", "job.yaml").stdout
+
+
+def test_the_record_lists_blank_text_and_the_columns_without_a_limit():
+    def dated(number):
+        return shop(number).assign(day=number, **({"late": 1} if number > 8 else {}))
+
+    for number in range(12):
+        write_day(number, dated(number))
+    write_job(AUTO), run(), write_day(12, dated(12).assign(city=pd.array([None] * 400, "string")))
+    drift = run(code=3)["drift"]
+    assert drift["vanished_columns"] == ["city"]
+    assert drift["unchecked"].items() >= {("day", "any distance"), ("late", "no limit yet")}
 
 
 def test_max_distance_alone_is_for_all_new_files_together():
@@ -198,9 +217,9 @@ def test_wrong_settings_are_named():
     assert "Write ignore" in mistake("run", "job.yaml")
     write_job("{drift: {limits: learn}}")
     assert "'auto'" in mistake("run", "job.yaml")
-    write_job("{drift: {columns: {z: ignore, kind: {max_distance: 0.1}}}}")
+    write_job("{drift: {columns: {z: ignore, kind: {max_distance: 0.1}, id: {max_distance: 0}}}}")
     warned = strata("run", "job.yaml").stderr
-    assert ("names 'z'" in warned, "is max_category_distance" in warned) == (True, True)
+    assert all(s in warned for s in ("names 'z'", "is max_category_distance", "'id' is under keep"))
 
 
 def install(version):

@@ -67,6 +67,7 @@ def test_a_breach_is_shown_from_its_own_file(browser, tmp_path, monkeypatch):
         write_day(number)
     strata_json("run", job := write_job("{drift: {limits: auto}}"))
     write_day(20), write_day(21, day(21).assign(kind=["<b>x</b>", "<b>x</b>", "ne"] * 100))
+    write_day(22, day(22).assign(x=day(22).x.mask(day(22).id % 4 == 0, -9999)))
     record = strata_json("run", job, code=3)
     browser.get(Path("out/runs", record["run"], "report.html").absolute().as_uri())
 
@@ -74,12 +75,16 @@ def test_a_breach_is_shown_from_its_own_file(browser, tmp_path, monkeypatch):
         found = browser.find_elements("css selector", selector)
         return [each.get_attribute("textContent") for each in found]
 
-    file, column, _, value, limit = texts("#breaches tbody tr > *")
+    file, column, _, value, limit = texts(".findings tbody tr:first-child > *")
     assert (file, column, value) == ("day-21.parquet", "kind", "66.7% of values")
     assert float(limit.partition("%")[0]) == pytest.approx(
         100 * record["drift"]["breaches"][0]["limit"], abs=0.01
     )
     assert texts("#breaches svg > text")[0] == "<b>x</b>"
     assert texts("#breaches .series1 text")[:2] == ["■ day-21.parquet", "66.7%"]
+    assert texts("#breaches small") == ["off the scale: -9999"]
+    assert texts(".example tbody tr:last-child > *")[:2] == ["day-22.parquet", "-9999"]
     assert texts("#recent-files figcaption")[:2] == ["Rows in a file", "kind"]
-    assert texts("#not-checked p") == ["Listed under keep: 'id'"]
+    assert texts("#not-checked p") == [
+        "Listed under keep, so only missing values are checked: 'id'"
+    ]

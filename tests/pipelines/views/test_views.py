@@ -3,9 +3,12 @@ from io import BytesIO
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 import dask_strata as ds
+from dask_strata.drift.common import CommonValues
+from dask_strata.pipelines.views.comparisons import common_chart
 from dask_strata.pipelines.views.distributions import distribution_charts, distributions
 
 HOSTILE = '<img src=x>$\\frac$"'
@@ -181,3 +184,21 @@ def test_charts_have_round_ticks():
     texts = Parsed(distribution_charts({"": ds.sketch(frame).compute()}, ["x", "t"])).texts
     expected = {"0", "20", "40", "60", "80", "2024-01-01", "2024-07-01"}
     assert {text for text in texts if "%" not in text} == {"x", "t", *expected}
+
+
+def test_sentinels_are_left_off_a_charts_scale():
+    frame = pd.DataFrame({"x": np.r_[[-9999] * 40, [-999] * 10, np.linspace(-3.7, 91.3, 350)]})
+    texts = Parsed(distribution_charts({"": ds.sketch(frame).compute()}, ["x"])).texts
+    expected = {"x", "0", "20", "40", "60", "80", "off the scale: -9999, -999"}
+    assert {text for text in texts if "%" not in text} == expected
+
+
+def test_bars_show_a_changed_value_among_commoner_ones_and_no_ids():
+    earlier = np.repeat([f"v{n}" for n in range(20)], np.arange(100, 80, -1))
+    ids = [f"id{n}" for n in range(50)]
+    for old, new, shown in (
+        (earlier, earlier[earlier != "v15"], "v15"),
+        (ids, ids, "(none repeats)"),
+    ):
+        series = {"old": CommonValues.of(pa.array(old)), "new": CommonValues.of(pa.array(new))}
+        assert shown in Parsed(common_chart("c", series)).texts
