@@ -68,7 +68,7 @@ def _repeated(raw: Raw, offsets: Ints, nonzero: bool) -> tuple[Flags, Ragged]:
     return counted, Ragged(found.offsets, (keys.copy(), upto - below))
 
 
-def _written_out(keys: Keys, rows: Floats, like: Raw) -> Raw:
+def _written_out(like: Raw, keys: Keys, rows: Floats) -> Raw:
     values = types.raw_of(keys, "float64") if like.is_float else keys
     dtype = f"{values.dtype.kind}{4 if len(like.narrow) else 8}"
     return raw_of(np.repeat(values.astype(dtype), rows.astype(np.int64)), None, like.zero)
@@ -81,7 +81,7 @@ def _answer(
     if not parts:
         counted = _Counted(*runs)
     elif len(runs[0]):
-        counted = _Spread([*parts, _written_out(*runs, parts[0])], nonzero, len(q))
+        counted = _Spread([*parts, _written_out(parts[0], *runs)], nonzero, len(q))
     else:
         counted = _Spread(parts, nonzero, len(q))
     if not counted.total:

@@ -98,7 +98,7 @@ def count_repeats(raw: Raw, skip: bool, out: Entries) -> tuple[int, int]:
         others += keys[i] != raw.zero
         repeated += i > 0 and keys[i] != raw.zero and keys[i] == keys[i - 1]
     if size < 0 and length(raw) >= _HASHED_FROM and repeated >= others // 8:
-        return _by_hashing(raw, skip, out)
+        size, missing = _by_hashing(raw, skip, out)
     return size, missing
 
 
