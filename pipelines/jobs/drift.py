@@ -10,7 +10,7 @@ import pandas as pd
 
 from dask_strata.columns.ragged import Floats
 from dask_strata.drift.gate import Finding, Gate, Judgement, Rules
-from dask_strata.drift.measures import Measures, category_distance, shared_common
+from dask_strata.drift.measures import Measures, category_distance, is_comparable, shared_common
 from dask_strata.drift.profile import Inventory
 from dask_strata.errors import listing
 from dask_strata.pipelines.jobs.counts import Counts
@@ -136,7 +136,7 @@ def _unchecked(job: JobSpec, found: Comparison) -> Iterator[tuple[Hashable, str]
             yield name, "keep"
         elif name not in known:
             yield name, "no earlier values"
-        elif name in earlier.common and not earlier.common[name].counts[:1].sum() > 1:
+        elif name in earlier.common and not is_comparable(earlier.common[name]):
             yield name, "no common values"
         elif stage.limits and np.isnan(limits[name]):
             yield name, "no limit yet"

@@ -8,14 +8,13 @@ import pandas as pd
 import pyarrow as pa
 from markupsafe import Markup
 
-from dask_strata.columns.ragged import Ints
 from dask_strata.drift.common import CommonValues, texts
 from dask_strata.drift.gate import Gate
 from dask_strata.drift.measures import Measures
 from dask_strata.drift.profile import DataProfile
 from dask_strata.pipelines.sketching import Sketch
 from dask_strata.pipelines.views.charts import Curve, Floats, chart, gallery
-from dask_strata.pipelines.views.distributions import FIGURES, distribution_charts, figure_rows
+from dask_strata.pipelines.views.distributions import FAR, FIGURES, distribution_charts, figure_rows
 from dask_strata.pipelines.views.markup import table, tag
 from dask_strata.pipelines.views.text import percent, shortened
 
@@ -68,7 +67,7 @@ def common_chart(name: Hashable, series: Mapping[str, CommonValues]) -> Markup:
     # The others may dwarf each single value, and then both get only their figure.
     full = shares.max(initial=0) or 1.0
     if rest.max() > 1e-9 or not names:
-        names.append("(all others)" if names else "(none repeats)")
+        names.append("(all others)" if names else "(all values)")
         shares = np.c_[shares, rest.round(9).clip(0)]
     return bars(shortened(name), names, dict(zip(series, shares.tolist(), strict=True)), full)
 
@@ -101,7 +100,11 @@ def value_table(profiles: Mapping[str, DataProfile], name: Hashable) -> Markup:
 
 def rows_chart(gate: Gate, history: Measures) -> Markup:
     """The rows of the last files, with today's limits."""
-    return _over_files("Rows in a file", history.rows, gate.rows or (), "rows")
+    rows, limits = history.rows, gate.rows or ()
+    # One backfill would flatten all the other files.
+    top = FAR * max(np.median(rows), *limits, 1)
+    note = f"off the scale: up to {rows.max():,}" if rows.max() > top else ""
+    return _over_files("Rows in a file", np.minimum(rows, top), limits, "rows", note)
 
 
 def recent_charts(gate: Gate, history: Measures, names: Sequence[Hashable]) -> Iterator[Markup]:
@@ -114,14 +117,16 @@ def recent_charts(gate: Gate, history: Measures, names: Sequence[Hashable]) -> I
         yield _over_files(shortened(name), y, [limit], "distance")
 
 
-def _over_files(title: str, y: Floats | Ints, limits: Sequence[float], label: str) -> Markup:
+def _over_files(
+    title: str, y: Floats, limits: Sequence[float], label: str, note: str = ""
+) -> Markup:
     ago, known = np.arange(1.0 - len(y), 1), ~np.isnan(y)
     curves = [Curve(label, ago[known], y[known].astype(float))]
     for number, limit in enumerate(limit for limit in limits if limit == limit):
         level = np.full(2, float(limit))
         curves.append(Curve("limit" * (not number), ago[[0, -1]], level, series=1))
     top = 1.05 * max(curve.y.max(initial=0) for curve in curves) or 1
-    return chart(title, curves, _files_ago, _tick, (0, top))
+    return chart(title, curves, _files_ago, _tick, (0, top), note=note)
 
 
 def _files_ago(x: float) -> str:

@@ -86,6 +86,10 @@ def is_near(x: Floats) -> Flags:
         if near.all():
             break
         kept = kept[near]
+    if len(kept) == 3:
+        # A flag has only one step to go by, so a value must lie further off.
+        lower, upper = np.diff(kept)
+        kept = kept[[lower <= FAR**2 * upper, True, upper <= FAR**2 * lower]]
     return np.isin(x, kept)
 
 

@@ -9,13 +9,14 @@ Record = Mapping[str, Any]
 #: For each check, what it found, and what its value and its limit are.
 _WORDS = {
     "vanished": ("the column is absent or blank", "{} of rows have a value", "usually at least"),
-    "rows": ("the number of rows is unusual", "{} in the file", "limit"),
+    "rows": ("the number of rows is unusual", "{} in the file", "expected"),
     "missing": ("the share of missing values has changed", "by {} of rows", "limit"),
     "constant": ("every value is the same", "{} differ from the commonest", "usually at least"),
     "unfamiliar": ("values are unlike the earlier ones", "{} of values", "limit"),
     "category_distance": ("the shares of its values have changed", "{} apart", "limit"),
     "distance": ("the distribution has moved", "{} apart", "limit"),
     "lost_values": ("common values no longer occur", "{} of earlier values", "limit"),
+    "surge": ("one value has become far more common", "by {} of values", "limit"),
 }
 MOST_NAMED = 3
 
@@ -73,6 +74,9 @@ def value(found: Record) -> str:
 
 
 def limit(found: Record) -> str:
+    if found["check"] == "rows":
+        side = "least" if found["value"] < found["limit"] else "most"
+        return f"at {side} {_figure(found, 'limit')}"
     return _figure(found, "limit")
 
 

@@ -34,7 +34,7 @@ _UNCHECKED = {
     "weights": "The weights",
     "ignored": "Set to ignore",
     "no earlier values": "No earlier values to compare with",
-    "no common values": "No value repeats, so one can only be missing or become common",
+    "no common values": "Hardly a value repeats, so one can only be missing or become common",
     "no limit yet": "In too few files to learn a limit",
     "any distance": "No distance can pass the limit",
 }

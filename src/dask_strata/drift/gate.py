@@ -17,7 +17,7 @@ MOST_FINDINGS, MOST_DRAWN = 1000, 24
 #: From the most telling. From `constant` on, a column of a file gets the first that it fails.
 CHECKS = (
     "vanished", "rows", "missing", "constant", "unfamiliar", "category_distance", "distance",
-    "lost_values",
+    "lost_values", "surge",
 )  # fmt: skip
 
 
@@ -170,6 +170,7 @@ class Gate:
             ("category_distance", "distance", is_text, rules.distance),
             ("distance", "distance", ~is_text, rules.distance),
             ("lost_values", "lost_values", free, unwritten),
+            ("surge", "surge", free, unwritten),
         ):
             failed, *rest = limited(difference, written)
             yield from found(check, failed & applies & passed, *rest)

@@ -29,7 +29,7 @@ TAIL = 0.001
 _FEWEST_SEEN = 5
 _KIND, _VERSION = "drift history", 1
 #: Each has its `<name>_chance` beside it.
-DIFFERENCES = ("distance", "unfamiliar", "lost_values", "missing")
+DIFFERENCES = ("distance", "unfamiliar", "lost_values", "surge", "missing")
 #: The share of rows that have a value, and the share of those that lack the commonest one.
 SHARES = ("filled", "varied")
 FIGURES = (*DIFFERENCES, *(f"{name}_chance" for name in DIFFERENCES), *SHARES)
@@ -129,14 +129,29 @@ def _ordered(
     _, under, through = new.entries.arrays
     commonest = np.maximum.reduceat(through - under, new.entries.offsets[:-1]) / new.total
     error = new.rank_error + old.rank_error
+    gain, had = _largest_gain(new, old)
     return earlier.inventory.names.get_indexer(new.names), {
         "distance": ks_distance(new, old)["distance"].to_numpy(),
         # The inequality of Dvoretzky, Kiefer and Wolfowitz.
         "distance_chance": np.sqrt(odds / (2 * sample)) + error,
         "unfamiliar": outside,
         "unfamiliar_chance": expected + _share_chance(expected, sample, odds) + 2 * error,
+        "surge": gain,
+        "surge_chance": _share_chance(had, sample, odds) + 2 * error,
         "varied": np.where(new.entries.lengths > 1, np.minimum(1 - commonest, 1), 0),
     }
+
+
+def _largest_gain(new: TableSummary, old: TableSummary) -> tuple[Floats, Floats]:
+    """For each column, the most share that any one value has gained, and the share that it had."""
+    (keys, under, through), offsets = new.entries.arrays, new.entries.offsets
+    starts, lengths = offsets[:-1], new.entries.lengths
+    below = old.shares(Ragged(offsets, (np.maximum(keys, types.LOWEST + 1) - 1,)))
+    had = old.shares(Ragged(offsets, (keys,))) - np.where(keys > types.LOWEST, below, 0)
+    gains = (through - under) / np.repeat(new.total, lengths) - had
+    most = np.maximum.reduceat(gains, starts)
+    had = np.maximum.reduceat(np.where(gains == np.repeat(most, lengths), had, 0), starts)
+    return np.maximum(most, 0), np.minimum(had, 1)
 
 
 def _unordered(
@@ -160,7 +175,11 @@ def shared_common(new: DataProfile, earlier: DataProfile) -> dict[object, tuple[
 def _categories(new: CommonValues, old: CommonValues, odds: float) -> dict[str, float]:
     distance, _, noise = category_distance(new, old)
     sample = _sample(new.total, old.total)
-    unfamiliar = new.counts[old.counts_of(new.values) == 0].sum() / new.total
+    before = old.counts_of(new.values) / old.total
+    unfamiliar = new.counts[before == 0].sum() / new.total
+    gains = new.counts / new.total - before
+    gain = gains.max(initial=0)
+    had = before[gains == gain].max(initial=0)
     # After Good and Turing, new values are as likely as those that were seen once.
     expected = 1 - old.counts[old.counts > 1].sum() / old.total
     # Only values count that a sample would not lack, nor its summary leave out.
@@ -172,6 +191,8 @@ def _categories(new: CommonValues, old: CommonValues, odds: float) -> dict[str, 
         "unfamiliar_chance": expected + float(_share_chance(expected, sample, odds)),
         "lost_values": old.counts[:due][new.counts_of(old.values[:due]) == 0].sum() / old.total,
         "lost_values_chance": 0.0,
+        "surge": gain,
+        "surge_chance": float(_share_chance(had, sample, odds)) + old.error / old.total,
         "varied": 1 - new.counts[:1].sum() / new.total,
     }
 
@@ -198,6 +219,11 @@ def category_distance(new: CommonValues, old: CommonValues) -> tuple[float, floa
     least = gains[new.counts[:1] >= _FEWEST_SEEN].max(initial=least)
     noise = np.sqrt(before * (1 - before) / _sample(new.total, old.total)).sum() / 2
     return float(least), float(max(most - least, 0)), float(noise)
+
+
+def is_comparable(old: CommonValues) -> bool:
+    """False for ids and free text, where under a tenth of the rows have a value to compare."""
+    return bool(10 * old.counts[old.counts >= _FEWEST_SEEN].sum() >= old.total)
 
 
 def _sample(new: Floats | float, earlier: Floats | float) -> Floats:

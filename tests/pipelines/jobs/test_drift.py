@@ -62,6 +62,8 @@ FAULTS = {
     ("order", "category_distance"): lambda rows: rows.assign(
         order=rows.order.where(rows.id % 2 == 0, "unknown")
     ),
+    ("x", "surge"): lambda rows: rows.assign(x=rows.x.mask(rows.id % 8 == 0, 0.0)),
+    ("user", "surge"): lambda rows: rows.assign(user=rows.user.mask(rows.id % 8 == 0, "U7")),
     ("id", "vanished"): lambda rows: rows.drop(columns="id"),
     ("id", "missing"): lambda rows: rows.assign(id=rows.id.where(rows.id % 2 == 0)),
     (None, "rows"): lambda rows: rows[:40],
@@ -123,14 +125,34 @@ def test_with_too_few_files_only_vanished_columns_stop_a_run():
 
 def test_the_record_lists_blank_text_and_the_columns_without_a_limit():
     def dated(number):
-        return shop(number).assign(day=number, **({"late": 1} if number > 8 else {}))
+        rows = shop(number).assign(day=number, **({"late": 1} if number > 8 else {}))
+        return rows.assign(order=rows.order.mask(rows.id % 100 == 0, "test"))
 
     for number in range(12):
         write_day(number, dated(number))
     write_job(AUTO), run(), write_day(12, dated(12).assign(city=pd.array([None] * 400, "string")))
     drift = run(code=3)["drift"]
     assert drift["vanished_columns"] == ["city"]
-    assert drift["unchecked"].items() >= {("day", "any distance"), ("late", "no limit yet")}
+    assert drift["unchecked"] == {
+        "day": "any distance", "late": "no limit yet", "order": "no common values", "id": "keep"
+    }  # fmt: skip
+
+
+def test_a_surge_is_the_largest_gain_of_any_value():
+    days = [shop(0), shop(1).assign(y=lambda rows: rows.y.clip(upper=0.5), card="amex")]
+    write_day(0, days[0]), write_day(1, days[1]), write_job(AUTO), run()
+    names = pd.Index(["y", "card", "city"])
+    shares = [[rows[name].value_counts(normalize=True) for rows in days] for name in names]
+    true = [new.sub(old, fill_value=0).max() for old, new in shares]
+    assert Measures.load("out/current/history").of("surge", names)[0] == pytest.approx(true)
+
+
+def test_a_backfill_is_named_and_left_off_the_chart_of_rows():
+    start(), write_day(20, shop(20, rows=20_000))
+    assert "(20,000 in the file; expected at most 501)" in strata("run", "job.yaml", code=3).stderr
+    report = (max(Path("out/runs").iterdir()) / "report.html").read_text()
+    assert "off the scale: up to 20,000" in report
+    assert ">2k<" in report
 
 
 def test_max_distance_alone_is_for_all_new_files_together():

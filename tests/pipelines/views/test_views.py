@@ -193,12 +193,19 @@ def test_sentinels_are_left_off_a_charts_scale():
     assert {text for text in texts if "%" not in text} == expected
 
 
+@pytest.mark.parametrize(("far", "off"), [(-9999, ["off the scale: -9999"]), (9, [])])
+def test_a_sentinel_is_left_off_the_scale_of_a_flag(far, off):
+    sketch = ds.sketch(pd.DataFrame({"x": [far, 0, 1, 1] * 50})).compute()
+    texts = Parsed(distribution_charts({"": sketch}, ["x"])).texts
+    assert ([text for text in texts if "off" in text], "0.5" in texts) == (off, bool(off))
+
+
 def test_bars_show_a_changed_value_among_commoner_ones_and_no_ids():
     earlier = np.repeat([f"v{n}" for n in range(20)], np.arange(100, 80, -1))
     ids = [f"id{n}" for n in range(50)]
     for old, new, shown in (
         (earlier, earlier[earlier != "v15"], "v15"),
-        (ids, ids, "(none repeats)"),
+        (ids, ids, "(all values)"),
     ):
         series = {"old": CommonValues.of(pa.array(old)), "new": CommonValues.of(pa.array(new))}
         assert shown in Parsed(common_chart("c", series)).texts
