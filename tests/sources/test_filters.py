@@ -340,6 +340,8 @@ def test_every_stage_sees_only_the_kept_rows(tmp_path, kind):
         ("'a=b' != \"null\"", ["a=b", "!=", "null"]),
         ("origin in JFK, LGA", ["origin", "in", ["JFK", "LGA"]]),
         ("tag NOT IN ('a,b', 'c=d', 7)", ["tag", "not in", ["a,b", "c=d", "7"]]),
+        ("land == Trinidad and Tobago", ["land", "==", "Trinidad and Tobago"]),
+        ("note == 'up and it is out'", ["note", "==", "up and it is out"]),
         ("delay is not null", ["delay", "is not", None]),
     ],
 )
@@ -348,7 +350,11 @@ def test_conditions_as_they_are_typed(text, expected):
 
 
 @pytest.mark.parametrize(
-    "text", ["month", "x => 1", "x <> 1", "a == 1 or a == 2", "x == null", "x is 3", "x in a,,b"]
+    "text",
+    [
+        *["month", "x => 1", "x <> 1", "a == 1 or a == 2", "x == null", "x is 3", "x in a,,b"],
+        *["k == a and b is null", "k != a OR b in c, d", "k in a, b and c not in (d)"],
+    ],
 )
 def test_text_that_is_not_one_condition_is_refused(text):
     with pytest.raises(ds.StrataError, match="not one condition"):

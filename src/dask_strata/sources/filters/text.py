@@ -14,12 +14,15 @@ _ITEM = re.compile(rf"""\s*+({_QUOTED}|[^\s"',<>=][^,<>=]*+)\s*+(?:,|\Z)""")
 _VALUE = re.compile(rf"""{_QUOTED}|[^"'<>=][^<>=]*""")
 _BY_SIGN = re.compile(rf"""({_QUOTED}|[^"'<>=!][^"'<>=!]*+)\s*+(==|!=|<=|>=|=|<|>)(.+)""")
 _BY_WORD = re.compile(rf"""({_QUOTED}|.+?)\s(not in|in|is not|is)\b(.+)""", re.IGNORECASE)
+#: "Trinidad and Tobago" is a value, but "a and b is null" holds a second condition.
+_JOINED, _WORD = re.compile(r"(?i)\s(?:and|or)\s"), re.compile(r"(?i)\s(?:is|in)\b")
 _NULL = ("null", "none")
 
 
 def condition_of(text: str) -> list[Any]:
     """`[column, operator, value]` from the text of one condition."""
-    if found := _BY_SIGN.fullmatch(text.strip()) or _BY_WORD.fullmatch(text.strip()):
+    found = _BY_SIGN.fullmatch(text.strip()) or _BY_WORD.fullmatch(text.strip())
+    if found and not _has_second_condition(found[3]):
         name, operator, value = _bare(found[1]), found[2].lower(), found[3].strip()
         if operator.startswith("is"):
             if value.lower() in _NULL:
@@ -35,6 +38,11 @@ def condition_of(text: str) -> list[Any]:
         f"{text!r:.200} is not one condition, such as 'month >= 7', 'origin in JFK, LGA' or "
         "'delay is not null'. Give each condition apart, and put quotes around odd names or values."
     )
+
+
+def _has_second_condition(value: str) -> bool:
+    _, *rest = _JOINED.split(re.sub(_QUOTED, "''", value), maxsplit=1)
+    return any(map(_WORD.search, rest))
 
 
 def filters_of(given: Any, depth: int = 0) -> Any:
