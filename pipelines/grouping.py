@@ -5,17 +5,19 @@ from dataclasses import replace
 from typing import Any
 
 import pandas as pd
+import pyarrow.compute as pc
 from pandas.tseries.frequencies import to_offset
 
 from dask_strata.columns import types
 from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
+from dask_strata.graphs import groups
 from dask_strata.graphs.groups import Grouped
 from dask_strata.graphs.io.feeds import Feed
 from dask_strata.partition import name_index
 from dask_strata.pipelines.dataset import Dataset, feed_for
 from dask_strata.pipelines.ordered import ordered_columns, ordered_names, summary_of
 from dask_strata.pipelines.roles import arrange, is_name
-from dask_strata.sketches.groups.keys import GroupKey, plain_categories
+from dask_strata.sketches.groups.keys import GroupKey, as_times, plain_categories, timeless
 from dask_strata.sketches.groups.leaf import Grouping
 from dask_strata.sketches.groups.periods import Period
 from dask_strata.sketches.groups.summary import SKETCH_ANSWERS
@@ -38,6 +40,8 @@ def key_of_text(text: str, columns: Container[Hashable]) -> str | pd.Grouper:
 
 
 def _is_frequency(text: str) -> bool:
+    if text.lstrip("0123456789 ") == "m":  # Meant as minutes, but older pandas reads months.
+        return False
     try:
         return bool(to_offset(text).n > 0)
     except (ValueError, OverflowError):
@@ -80,9 +84,8 @@ def grouped_columns(
     feed, key_names = feed_for(data), [key.name for key in by]
     dtypes = feed.schema.dtypes[feed.schema.positions(key_names)]
     names = ordered_names(feed, columns, weights, besides=key_names)
-    arranged = arrange(feed.as_dictionaries(key_names), [*names, *key_names], {"weights": weights})[
-        0
-    ]
+    coded = feed.as_dictionaries(key_names)
+    arranged, _ = arrange(coded, [*names, *key_names], {"weights": weights})
     keys = tuple(_fitted(key, dtype, feed) for key, dtype in zip(by, dtypes, strict=True))
     declared = types.of_dtypes(arranged.schema.dtypes[: len(names)])
     grouping = Grouping(keys, names, declared, eps, nonzero, n_quantiles)
@@ -93,15 +96,21 @@ def _fitted(key: GroupKey, dtype: Any, feed: Feed) -> GroupKey:
     """`key` with what the data adds to it. Only buckets that count from its first day read it."""
     if key.period is None:
         return replace(key, categories=plain_categories(dtype) or key.categories)
-    type_ = types.of_dtype(dtype)
-    if types.family(type_) not in ("timestamp", "date", types.NULL):
-        raise InvalidTypeError(
-            f"Column {key.name!r} is {dtype}, but only timestamps and dates can be grouped by a "
-            "frequency."
-        )
-    if not key.period.needs_start(zoned=bool(types.parts(type_)[2])):
+    dtype = dtype.categories.dtype if isinstance(dtype, pd.CategoricalDtype) else dtype
+    family, _, zone = types.parts(types.of_dtype(dtype))
+    if family not in ("timestamp", "date", types.NULL, types.OTHER):
+        raise timeless(key.name, dtype)
+    if not key.period.needs_start(zoned=bool(zone)):
         return key
-    times = summary_of(ordered_columns(Dataset(feed), [key.name], None), eps=1.0)
+    return replace(key, period=key.period.starting(_earliest(key.name, feed)))
+
+
+def _earliest(name: Hashable, feed: Feed) -> Any:
+    [dtype] = feed.schema.dtypes[feed.schema.positions([name])]
+    if not types.is_ordered(dtype):  # Text, categories or objects, which only a key can be.
+        distinct = grouped_columns(Dataset(feed), [GroupKey(name)], [], None, eps=1, nonzero=False)
+        return pc.min(as_times(name, groups.summary_of(distinct).keys[0])).as_py()
+    times = summary_of(ordered_columns(Dataset(feed), [name], None), eps=1.0)
     lowest = times.entries.ends(times.entries.arrays[0], last=False)
     [earliest] = Labels(times.names, times.types).values(lowest[:, None], times.has_values)
-    return replace(key, period=key.period.starting(earliest))
+    return earliest

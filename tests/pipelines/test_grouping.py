@@ -21,7 +21,7 @@ def test_a_frequency_follows_the_last_colon(text, name, freq):
     assert (key.key, key.freq.freqstr) == (name, freq)
 
 
-@pytest.mark.parametrize("freq", ["", "daily", "0D", "-1h", "9" * 30 + "D"])
+@pytest.mark.parametrize("freq", ["", "daily", "0D", "5m", "-1h", "9" * 30 + "D"])
 def test_a_bad_frequency_is_named(freq):
     with pytest.raises(InvalidValueError, match=f"'{freq}' is not a frequency.*1D"):
         key_of_text(f"time:{freq}", COLUMNS)

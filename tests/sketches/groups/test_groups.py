@@ -3,11 +3,13 @@
 import datetime as dt
 from decimal import Decimal
 from pathlib import Path
+from uuid import UUID
 
 import dask
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import scipy.sparse
 from hypothesis import given, settings
@@ -276,6 +278,15 @@ def test_hive_folders_and_intervals_are_keys(tmp_path):
     frame["band"] = pd.cut(frame["x"], [0, 4, 10, 100])
     found = ds.exact_quantile(frame, 1, by="band", columns="x")["x"]
     assert list(found.items()) == [("(0, 4]", 3), ("(4, 10]", 5), ("(10, 100]", 70)]
+
+
+def test_uuids_come_back_as_text(tmp_path):
+    ids = [UUID(int=2**127), None, UUID(int=255), UUID(int=255)]
+    keys = pa.array([each and each.bytes for each in ids], pa.uuid())
+    pq.write_table(pa.table({"id": keys, "x": [1, 2, 3, 4]}), tmp_path / "a.parquet")
+    found = ds.exact_quantile(tmp_path, 1, by="id")["x"]
+    assert found.tolist() == [4, 1, 2]
+    assert found.index[:2].tolist() == [str(ids[2]), str(ids[0])]
 
 
 def stored_example():

@@ -80,3 +80,27 @@ def test_sketches_with_other_buckets_do_not_merge():
     assert first.merge(third).count["x"].tolist() == [3, 6, 6]
     with pytest.raises(ds.StrataError, match="different time buckets"):
         first.merge(second)
+
+
+def test_days_of_two_zones_do_not_merge():
+    times = pd.date_range("2024-01-01", periods=48, freq="h", tz="UTC")
+    utc, tokyo = (pd.DataFrame({"t": times.tz_convert(z), "x": 1}) for z in ("UTC", "Asia/Tokyo"))
+    sketch = ds.Sketch(by=pd.Grouper(key="t", freq="D")).update(utc)
+    with pytest.raises(ds.StrataError, match="zones 'Asia/Tokyo', 'UTC'"):
+        sketch.update(tokyo)
+    sketch.update(utc.assign(t=times.tz_convert("Etc/UTC")))
+    assert sketch.count["x"].tolist() == [48, 48]
+    assert len(ds.Sketch(by="t").update(utc).update(tokyo).count) == 48
+
+
+@pytest.mark.parametrize("freq", ["MS", "W", "3D"])
+def test_dates_in_hive_folders_and_other_text_have_buckets(freq, tmp_path):
+    frame = pd.DataFrame({"day": pd.date_range("2024-01-20", periods=9, freq="2D"), "x": 1})
+    spelt = frame.assign(day=frame["day"].dt.strftime("%Y-%m-%d"))
+    spelt.to_parquet(tmp_path, partition_cols=["day"])
+    by = pd.Grouper(key="day", freq=freq)
+    for data in tmp_path, spelt, spelt.astype({"day": "category"}):
+        sketch = ds.sketch(data, by=by).compute()
+        assert_same(sketch, counts_by_pandas(frame, pd.Grouper(key="day", freq=freq)))
+    with pytest.raises(ds.StrataError, match=r"'day' is text .*01/02/2024"):
+        ds.exact_quantile(spelt.assign(day="01/02/2024"), by=by)

@@ -6,6 +6,7 @@ A missing key is a group. NaN is missing, and -0.0 is 0.0.
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+from uuid import UUID
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,7 @@ from dask_strata.columns.ragged import Flags, Ints
 from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
 from dask_strata.sketches.cpu import grouping
 from dask_strata.sketches.cpu.jit import frozen
-from dask_strata.sketches.groups.periods import Period
+from dask_strata.sketches.groups.periods import Period, check_one_zone
 
 #: One array a key, each with one item a group.
 KeyColumns = Sequence[pa.Array]
@@ -42,23 +43,45 @@ class GroupKey:
         if pa.types.is_dictionary(array.type):
             values = self.column(array.dictionary, len(array.dictionary))
             return pa.DictionaryArray.from_arrays(array.indices, _decoded(values), safe=False)
+        if array.type == pa.uuid():
+            return _spelt(array.storage.dictionary_encode())
         if isinstance(array.type, pa.BaseExtensionType):
             is_pandas = array.type.extension_name.startswith("pandas.")
             array = _as_text(array.to_pandas()) if is_pandas else array.storage
         if pa.types.is_nested(array.type):
             raise InvalidTypeError(f"Column {self.name!r} is {array.type}, and so cannot be a key.")
         if self.period is not None and array.null_count < len(array):
-            if types.family(types.of_arrow(array.type)) not in ("timestamp", "date"):
-                raise InvalidTypeError(
-                    f"Column {self.name!r} is {widening.describe(widening.plain_type(array.type))}"
-                    ", but only timestamps and dates can be grouped by a frequency."
-                )
-            return self.period.labels(array)
+            return self.period.labels(as_times(self.name, array))
         if pa.types.is_floating(array.type):
             values = array.cast(widening.plain_type(array.type)).to_numpy(zero_copy_only=False)
             return pa.array(values + 0, from_pandas=True)
         is_view = array.type in (pa.string_view(), pa.binary_view())
         return array.cast(widening.plain_type(array.type)) if is_view else array
+
+
+def as_times(name: Hashable, array: pa.Array) -> pa.Array:
+    """Text may spell dates, as hive folders do."""
+    kind = widening.plain_type(array.type)
+    if kind == widening.TEXT:
+        try:
+            return array.cast(kind).cast(pa.date32())
+        except pa.ArrowInvalid as error:
+            raise timeless(name, f"text ({str(error)[:200]})") from None
+    if types.family(types.of_arrow(kind)) not in ("timestamp", "date", types.NULL):
+        raise timeless(name, kind)
+    return array
+
+
+def timeless(name: Hashable, kind: object) -> InvalidTypeError:
+    return InvalidTypeError(
+        f"Column {name!r} is {kind}, but only timestamps and dates, or text such as 2024-01-31, "
+        "can be grouped by a frequency."
+    )
+
+
+def _spelt(uuids: pa.DictionaryArray) -> pa.DictionaryArray:
+    texts = [str(UUID(bytes=each)) for each in uuids.dictionary.to_pylist()]
+    return pa.DictionaryArray.from_arrays(uuids.indices, pa.array(texts, widening.TEXT))
 
 
 def _as_text(values: Any) -> pa.Array:
@@ -213,18 +236,20 @@ def _words(column: pa.Array) -> Any:
 
 def joined(by: Sequence[GroupKey], parts: Sequence[KeyColumns]) -> KeyColumns:
     """The keys of all parts end to end, in types that hold them all."""
-    return [_joined(key.name, arrays) for key, *arrays in zip(by, *parts, strict=True)]
+    return [_joined(key, arrays) for key, *arrays in zip(by, *parts, strict=True)]
 
 
 def check_joinable(by: Sequence[GroupKey], parts: Sequence[KeyColumns]) -> None:
     for key, *arrays in zip(by, *parts, strict=True):
         if len({array.type for array in arrays}) > 1:
-            _joined(key.name, arrays)
+            _joined(key, arrays)
 
 
-def _joined(name: Hashable, arrays: Sequence[pa.Array]) -> pa.Array:
+def _joined(key: GroupKey, arrays: Sequence[pa.Array]) -> pa.Array:
     if len({array.type for array in arrays}) > 1:
-        seen = {_described(array): "" for array in arrays}
+        name, seen = key.name, {_described(array): "" for array in arrays}
+        if key.period is not None:
+            check_one_zone(name, [kind.type for kind in seen if not kind.empty])
         try:
             kind = widening.unite(name, seen)
             wide = [widening.widened(pa.chunked_array([array]), kind) for array in arrays]

@@ -4,6 +4,7 @@ pandas counts buckets such as "7h" or "2W" from the data's first day. Those need
 `start`, which then stays, so that all partitions and later rows share one set of buckets.
 """
 
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -16,9 +17,10 @@ from pandas.tseries.frequencies import to_offset
 
 from dask_strata.columns import types
 from dask_strata.columns.blocks import arrow_block
-from dask_strata.errors import InvalidValueError
+from dask_strata.errors import InvalidValueError, listing
 
 _HOUR, _DAY = pd.Timedelta(hours=1), pd.Timedelta(days=1)
+_UTC = ("+00:00", "Etc/UTC")
 
 
 @dataclass(frozen=True)
@@ -158,6 +160,16 @@ class Period:
     def _grouper(self, freq: Any) -> pd.Grouper:
         closed, label = (("left", "right")[side] for side in (self.closed_right, self.label_right))
         return pd.Grouper(freq=freq, closed=closed, label=label)
+
+
+def check_one_zone(name: Hashable, kinds: Iterable[pa.DataType]) -> None:
+    """Buckets follow the clock of their zone, so those of two zones would overlap."""
+    zones = {"UTC" if kind.tz in _UTC else kind.tz for kind in kinds if kind.tz}
+    if len(zones) > 1:
+        raise InvalidValueError(
+            f"The times of {name!r} are in the zones {listing(sorted(zones))}, which would give "
+            "different time buckets. Convert them to one zone."
+        )
 
 
 def _is_named(freq: Any) -> bool:
