@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-import fsspec
 import pandas as pd
 import pyarrow as pa
 
@@ -65,10 +64,14 @@ def _write_part(partition: Partition, names: list[Hashable], folder: str, prefix
     else:
         features = [names[i] for i in partition.matrix_positions]
         content, suffix = _h5ad(to_host(partition.matrix), features, frame), "h5ad"
-    fs, root = fsspec.url_to_fs(folder, skip_instance_cache=True)
-    if not fs.exists(f"{root}/{OPEN}"):
+    fs, root = atomic.located(folder)
+    with atomic.writing(folder):
+        fs.invalidate_cache(root)
+        is_open = fs.exists(f"{root}/{OPEN}")
+    if not is_open:
         raise FileAccessError(
-            f"A worker does not see {folder}. Output must go to storage that all workers share."
+            f"A worker does not see {folder}. Output must go to storage that all workers share, "
+            "and that no other command is writing to."
         )
     storage.write_file(f"{folder}/{prefix}-{partition.number:06}.{suffix}", content)
     return partition.n_rows

@@ -4,6 +4,9 @@ A folder's content is built in a hidden draft. If there is no folder yet, the dr
 that exists may be a mount point, or have its own mode and owner, so it stays: under its lock the
 draft's entries are *claimed* in a hidden file, and then moved in. Only drafts and claimed entries
 are ever removed, so the next write can clear up after a killed one and harm nothing else.
+
+An object store has no rename and no lock. There the entries are copied in under the claim, and a
+writer takes its turn by removing the drafts of the others, which then have nothing to copy.
 """
 
 import errno
@@ -13,14 +16,17 @@ import re
 import sys
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from itertools import chain
 from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from dask_strata.errors import FileAccessError, OccupiedPathError
+from dask_strata import object_stores
+from dask_strata.errors import FileAccessError, OccupiedPathError, StrataError
+from dask_strata.object_stores import is_store, os_errors
 
 logger = logging.getLogger(__name__)
 
@@ -31,14 +37,24 @@ _LOCK = ".strata-lock"
 #: What an empty folder may hold: a lock, a new disk's own folder, and an earlier release's draft.
 _NO_CONTENT = re.compile(rf"{SCRATCH.pattern}|\{_LOCK}|lost\+found|\.[0-9a-f]{{32}}\.tmp")
 _QUIET_SECONDS = 5
+#: The last object of results in a store, as Hadoop and Spark write it.
+SUCCESS = "_SUCCESS"
+#: In a store's draft for as long as no later writer has taken the folder over.
+_TURN = ".strata-turn"
 
 
 def located(path: PathLike) -> tuple[Any, str]:
     """The file system of `path`, and the path there."""
     try:
-        fs, root = fsspec.url_to_fs(os.fspath(path))
+        fs, root = file_system(os.fspath(path), {})
     except (ValueError, ImportError) as error:  # An unknown protocol, or one without its package.
         raise FileAccessError(f"Cannot reach {os.fspath(path)}: {error}") from error
+    return fs, root
+
+
+def file_system(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+    """Like `located`, with fsspec's own options and errors."""
+    fs, root = fsspec.url_to_fs(url, **object_stores.uncached(url, options))
     return fs, root
 
 
@@ -61,7 +77,8 @@ def entries(fs: Any, root: str) -> set[str]:
         return set()
     if isinstance(fs, LocalFileSystem):
         return set(os.listdir(root))  # fsspec would fail on an entry that has just gone.
-    return {name.rstrip("/").rpartition("/")[2] for name in fs.ls(root, detail=False)}
+    paths = {path.rstrip("/") for path in fs.ls(root, detail=False)}
+    return {path.rpartition("/")[2] for path in paths - {root}}  # Less the folder's own marker.
 
 
 def is_vacant(path: PathLike) -> bool:
@@ -69,8 +86,10 @@ def is_vacant(path: PathLike) -> bool:
     fs, root = located(path)
     with writing(path):
         names = entries(fs, root)
-        others = names - claimed(fs, root, names)
-        return not fs.isfile(root) and all(map(_NO_CONTENT.fullmatch, others))
+        others = [n for n in names - claimed(fs, root, names) if not _NO_CONTENT.fullmatch(n)]
+        if is_store(fs):
+            others = [] if _only_markers(fs, root, others) else others
+        return not fs.isfile(root) and not others
 
 
 def check_creatable(path: PathLike) -> None:
@@ -89,6 +108,9 @@ def write_file(path: PathLike, data: bytes) -> None:
     folder = target.rpartition("/")[0]
     draft = scratch(folder, "draft")
     with writing(path):
+        if is_store(fs):
+            fs.pipe_file(target, data)
+            return
         try:
             fs.makedirs(folder or "/", exist_ok=True)
             with fs.open(draft, "wb") as file:
@@ -116,20 +138,31 @@ def new_folder(path: PathLike) -> Iterator[str]:
         yield draft
 
 
-@contextmanager
 def new_content(
     path: PathLike,
     check: Callable[[], None],
     manifest: str = "",
     in_use: Callable[[], set[str]] = set,
     given: Collection[str] = (),
-) -> Iterator[str]:
+) -> AbstractContextManager[str]:
     """Like `new_folder`, in any place that `check` allows.
 
     The file `manifest` goes in last. `in_use` tells which entries the folder's manifest names at
     that moment, and those that it stops naming are removed. `given` are claimed entries that others
     have put in the folder for this write.
     """
+    build = _by_copying if is_store(located(path)[0]) else _by_moving
+    return build(path, check, manifest, in_use, given)
+
+
+@contextmanager
+def _by_moving(
+    path: PathLike,
+    check: Callable[[], None],
+    manifest: str,
+    in_use: Callable[[], set[str]],
+    given: Collection[str],
+) -> Iterator[str]:
     fs, root = located(path)
     local = isinstance(fs, LocalFileSystem)
     root = resolved(fs, root) if local else root
@@ -177,10 +210,102 @@ def new_content(
             arrived |= names
 
 
-def claim(fs: Any, root: str, names: Iterable[str]) -> None:
-    """Record that we wrote these entries of a folder, or are about to."""
-    fs.makedirs(root, exist_ok=True)
-    fs.pipe_file(scratch(root, "claim"), "".join(f"{name}\n" for name in names).encode())
+@contextmanager
+def _by_copying(
+    path: PathLike,
+    check: Callable[[], None],
+    manifest: str,
+    in_use: Callable[[], set[str]],
+    given: Collection[str],
+) -> Iterator[str]:
+    """Content without a manifest ends with `SUCCESS`, and counts once its claim has gone."""
+    fs, root = located(path)
+    draft, last = scratch(root, "draft"), manifest or SUCCESS
+
+    def check_turn() -> None:
+        if not fs.exists(f"{draft}/{_TURN}"):
+            raise OccupiedPathError(f"Another writer has taken {os.fspath(path)} over.")
+
+    def finish() -> None:
+        try:
+            with os_errors():
+                if may_clear and fs.exists(f"{draft}/{_TURN}"):
+                    _delete_claimed(fs, root, in_use())
+                _delete_draft(fs, draft)
+        except OSError as error:
+            logger.warning("Could not clear up in %s: %s", os.fspath(path), error)
+
+    check()
+    with writing(path):
+        fs.pipe_file(f"{draft}/{_TURN}", b"")
+    may_clear = False
+    try:
+        with writing(path):
+            for name in _scratch_among(entries(fs, root), "draft"):
+                if f"{root}/{name}" != draft:
+                    _delete_draft(fs, f"{root}/{name}")
+            check()
+            may_clear = True
+            _delete_claimed(fs, root, in_use() | set(given), claims_too=not manifest)
+        yield fs.unstrip_protocol(draft)
+        with writing(path):
+            if not manifest:
+                fs.pipe_file(f"{draft}/{SUCCESS}", b"")
+            made = object_stores.objects(fs, draft)
+            if not made.pop(_TURN, None):
+                check_turn()
+            if made.keys() & entries(fs, root):
+                check()  # Something may have been put there in the meantime.
+            claim_file = claim(fs, root, (made.keys() | in_use()) - {manifest})
+            try:
+                check_turn()  # Else a part of the draft may be gone.
+            except OccupiedPathError:
+                fs.rm_file(claim_file)  # It names what the other writer is to bring.
+                raise
+            parts = [each for name in made.keys() - {last} for each in made[name]]
+            object_stores.copy(fs, draft, root, parts)
+            may_clear = False  # A request that fails may yet take effect, and then needs its parts.
+            object_stores.copy(fs, draft, root, [last])
+            may_clear = True
+            if not manifest:
+                # No later write would clear a draft that lies beside finished results.
+                object_stores.delete(fs, draft, [*parts, last])
+                check_turn()
+                fs.rm_file(claim_file)
+    finally:
+        finish()
+
+
+def _only_markers(fs: Any, root: str, names: Iterable[str]) -> bool:
+    return not any(object_stores.holds_objects(fs, f"{root}/{name}") for name in names)
+
+
+def _delete_draft(fs: Any, draft: str) -> None:
+    """The turn goes first, so that the draft's writer cannot take what is left for the whole."""
+    object_stores.delete(fs, draft, [_TURN])
+    object_stores.delete(fs, draft, chain(*object_stores.objects(fs, draft).values()))
+
+
+def _delete_claimed(fs: Any, root: str, keep: Collection[str], *, claims_too: bool = True) -> None:
+    """`SUCCESS` goes first and the claims last, so that no reader trusts what is left."""
+    found = object_stores.objects(fs, root)
+    gone = claimed(fs, root, set(found)).difference(keep)
+    claims = _scratch_among(found, "claim") if claims_too else []
+    for names in (gone & {SUCCESS}, gone - {SUCCESS}, claims):
+        object_stores.delete(fs, root, (each for name in names for each in found[name]))
+
+
+def make_folder(fs: Any, path: str) -> None:
+    """A store needs no folder, and fsspec would make the bucket."""
+    if not is_store(fs):
+        fs.makedirs(path, exist_ok=True)
+
+
+def claim(fs: Any, root: str, names: Iterable[str]) -> str:
+    """Record that we wrote these entries of a folder, or are about to. Gives the claim's path."""
+    make_folder(fs, root)
+    fs.pipe_file(path := scratch(root, "claim"), "".join(f"{name}\n" for name in names).encode())
+    return path
 
 
 def claimed(fs: Any, root: str, names: set[str]) -> set[str]:
@@ -202,6 +327,18 @@ def clear(fs: Any, root: str, keep: Collection[str] = (), *, claims_too: bool = 
         remove(fs, f"{root}/{name}")
 
 
+def clear_away(fs: Any, root: str) -> None:
+    """Remove a folder's drafts and claimed entries, and the folder if that empties it."""
+    if is_store(fs):
+        for name in _scratch_among(entries(fs, root), "draft"):
+            _delete_draft(fs, f"{root}/{name}")
+        _delete_claimed(fs, root, ())
+    else:
+        clear(fs, root)
+        if fs.exists(root):
+            fs.rmdir(root)
+
+
 def scratch(folder: str, kind: str) -> str:
     """A new path in `folder` that nothing else has, and that shows it to be ours."""
     return f"{folder}/.strata-{uuid.uuid4().hex}.{kind}"
@@ -210,7 +347,8 @@ def scratch(folder: str, kind: str) -> str:
 def remove(fs: Any, path: str) -> bool:
     """Remove a file or a folder of ours. A failure is logged, as it only costs space."""
     try:
-        fs.rm(path, recursive=True) if fs.isdir(path) else fs.rm_file(path)
+        with os_errors():
+            fs.rm(path, recursive=True) if fs.isdir(path) else fs.rm_file(path)
     except (FileNotFoundError, NotADirectoryError):
         pass
     except OSError as error:
@@ -245,7 +383,8 @@ def lock(path: PathLike) -> Iterator[bool]:
 def writing(path: PathLike) -> Iterator[None]:
     """Name `path` in any error of the file system, and keep its number (a full disk, say)."""
     try:
-        yield
+        with os_errors():
+            yield
     except OccupiedPathError:
         raise
     except OSError as error:
@@ -254,6 +393,20 @@ def writing(path: PathLike) -> Iterator[None]:
         problem = FileAccessError(f"Cannot write {os.fspath(path)}: {reason}")
         problem.errno = error.errno
         raise problem from cause
+
+
+@contextmanager
+def reading(path: PathLike) -> Iterator[None]:
+    """Name `path` in any error of the file system, other than that something is not there."""
+    try:
+        with os_errors():
+            yield
+    except (StrataError, FileNotFoundError, NotADirectoryError):
+        raise
+    except OSError as error:
+        problem = FileAccessError(f"Cannot read {os.fspath(path)}: {error}")
+        problem.errno = error.errno
+        raise problem from error
 
 
 @contextmanager

@@ -28,7 +28,6 @@ from dask_strata.atomic import PathLike as PathLike
 from dask_strata.atomic import located as located
 from dask_strata.atomic import write_file as write_file
 from dask_strata.errors import (
-    FileAccessError,
     InvalidTypeError,
     InvalidValueError,
     MissingFileError,
@@ -85,7 +84,8 @@ def read_part(folder: PathLike, part: PartFile) -> Any:
         raise _damaged(folder, f"its manifest names the foreign file {name!r}")
     fs, root = located(folder)
     try:
-        data = fs.cat_file(f"{root}/{name}")
+        with atomic.reading(folder):
+            data = fs.cat_file(f"{root}/{name}")
     except FileNotFoundError:
         if _was_replaced(fs, root, name):
             raise ReplacedError(
@@ -151,14 +151,13 @@ def discard(path: PathLike, kind: str) -> None:
     """Remove a stored `kind`, or an unfinished one. Anything else in its folder stays."""
     fs, root = located(path)
     try:
-        if holds(path, kind):
-            atomic.claim(fs, root, files_of(fs, root))
-            # The manifest goes first, so that what a killed process leaves does not load.
-            fs.rm_file(f"{root}/{MANIFEST}")
-        if (names := atomic.entries(fs, root)) and MANIFEST not in names:
-            atomic.clear(fs, root)
-            if fs.exists(root):
-                fs.rmdir(root)
+        with atomic.writing(path):
+            if holds(path, kind):
+                atomic.claim(fs, root, files_of(fs, root))
+                # The manifest goes first, so that what a killed process leaves does not load.
+                fs.rm_file(f"{root}/{MANIFEST}")
+            if (names := atomic.entries(fs, root)) and MANIFEST not in names:
+                atomic.clear_away(fs, root)
     except OSError as error:
         logger.info("Left %s in place: %s", os.fspath(path), error)
 
@@ -257,13 +256,12 @@ def _was_replaced(fs: Any, root: str, missed: str) -> bool:
 def _manifest(fs: Any, root: str, shown: str = "") -> dict[str, Any]:
     path = shown or root
     try:
-        manifest = json.loads(fs.cat_file(f"{root}/{MANIFEST}"))
+        with atomic.reading(path):
+            manifest = json.loads(fs.cat_file(f"{root}/{MANIFEST}"))
     except (FileNotFoundError, NotADirectoryError):
         raise MissingFileError(
             f"Nothing is stored at {path}: there is no {MANIFEST} in it."
         ) from None
-    except OSError as error:
-        raise FileAccessError(f"Cannot read {path}: {error}") from error
     except (ValueError, RecursionError):
         raise _damaged(path, f"{MANIFEST} is not valid JSON") from None
     match manifest:

@@ -14,16 +14,15 @@ import re
 import socket
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 from urllib.parse import unquote
 
-import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from dask_strata import atomic
+from dask_strata import atomic, object_stores
 from dask_strata.errors import (
     MACHINE_ERRNOS,
     FileAccessError,
@@ -40,6 +39,8 @@ logger = logging.getLogger(__name__)
 _NOT_DATA = re.compile(r"^(readme|licen[cs]e|notice)|\.(md|json|ya?ml|crc|log|html|png|py|tmp)$")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "created", "ETag", "etag")
+_ETAG = re.compile(r'"[^"]+"')
+_LIST_TRIES = 5
 
 #: The size and the modification time of files, by path.
 Found = dict[str, tuple[int, str]]
@@ -78,7 +79,8 @@ class File:
         """Name this file in whatever goes wrong, and refuse it if it changed since its listing."""
         try:
             self._check()
-            yield
+            with object_stores.os_errors():
+                yield
         except (StrataError, MemoryError):
             raise
         except FileNotFoundError as error:
@@ -89,6 +91,8 @@ class File:
             number = errno.EIO if isinstance(error, ConnectionError | TimeoutError) else None
             if (number := number or getattr(error, "errno", None)) in MACHINE_ERRNOS:
                 raise FileAccessError(number, f"Cannot read {self.name}: {error}") from error
+            if self._was_rewritten():
+                raise self.changed() from error
             if kind := kinds.unread_kind(self.path):
                 raise InvalidValueError(
                     f"{self.name} is {kind} by its name, and cannot be read as {self.format}. "
@@ -100,6 +104,24 @@ class File:
                 "It may be truncated or damaged. If it is of another kind, set format: "
                 f"{kinds.READ}."
             ) from error
+
+    def open(self, **options: Any) -> Any:
+        """A stream of its bytes. A store says on opening whether they are those that it listed."""
+        stream = self.fs.open(self.path, **options)
+        if self._differs(getattr(stream, "details", {})):
+            stream.close()
+            raise self.changed()
+        return stream
+
+    def _differs(self, info: Mapping[str, Any]) -> bool:
+        # A listing may give the time more finely than a file's own header does.
+        listed, now = _ETAG.search(self.modified), _ETAG.search(info.get("ETag", ""))
+        return bool(listed and now and listed[0] != now[0])
+
+    def _was_rewritten(self) -> bool:
+        with suppress(OSError), object_stores.os_errors():
+            return object_stores.is_store(self.fs) and self._differs(self.fs.info(self.path))
+        return False
 
     def _check(self) -> None:
         if not self.size and self.format != "scdl":
@@ -149,12 +171,14 @@ def list_files(
     files, roots = [], []
     for path in texts:
         try:
-            fs, target = fsspec.url_to_fs(path, **(storage_options or {}))
-            root, found = _expand(fs, target, format)
-            found = found if target in found else _without_own_output(fs, root, found)
+            with object_stores.os_errors():
+                fs, target = atomic.file_system(path, storage_options or {})
+                root, found = _listed(fs, target, format)
         except (OSError, ValueError, ImportError) as error:
             kind = MissingFileError if isinstance(error, FileNotFoundError) else FileAccessError
-            raise kind(f"Cannot open {path}: {error}") from error
+            problem = kind(f"Cannot open {path}: {error}")
+            problem.errno = errno.EIO if isinstance(error, ConnectionError) else None
+            raise problem from error
         listed = [File(fs, name, *found[name], root=root) for name in sorted(found, key=_natural)]
         if list(found) == [target]:
             files.append(replace(listed[0], format=format or kinds.likely_format(target)))
@@ -181,11 +205,35 @@ def any_within(files: Sequence[File], folder: str) -> bool:
     return any(atomic.is_within(atomic.resolved(fs, p), homes[fs]) for p, fs in steps.items() if p)
 
 
-def _without_own_output(fs: Any, root: str, found: Found) -> Found:
-    finished, unfinished = own_output.among(fs, root, found)
+def _listed(fs: Any, target: str, format: str | None) -> tuple[str, Found]:
+    """What `_expand` finds now, less our own output."""
+    fs.invalidate_cache()
+    root, found = _expand(fs, target, format)
+    if target in found:
+        return root, found
+    for _ in range(_LIST_TRIES):
+        suspects = own_output.suspect_folders(fs, found)
+        kept = _without_own_output(fs, root, found, suspects)
+        if not object_stores.is_store(fs) or not (folders := own_output.unsettled(kept, suspects)):
+            return root, kept
+        # Results that are whole by now may have been arriving during the listing.
+        before, (root, found) = own_output.like_results(found), _expand(fs, target, format)
+        changed = before ^ own_output.like_results(found)
+        if folders.isdisjoint(map(posixpath.dirname, changed)):
+            return root, kept
+    raise OSError("results are being written there. Open it when they are whole.")
+
+
+def _without_own_output(fs: Any, root: str, found: Found, suspects: own_output.Folders) -> Found:
+    finished, unfinished = own_output.among(fs, root, found, suspects)
     ours = finished | unfinished
     if not any(path not in ours and may_be_data(posixpath.basename(path)) for path in found):
         ours = unfinished  # With nothing else there, the output is what was meant.
+        if unfinished and not finished:
+            raise FileNotFoundError(
+                "it holds no data files but those of a write that has not finished. "
+                "If that was stopped, run it again."
+            )
     if folders := sorted(set(map(posixpath.dirname, ours))):
         logger.info("Left out what dask-strata wrote in %s.", listing(folders))
     return {path: stamp for path, stamp in found.items() if path not in ours}
@@ -205,7 +253,7 @@ def _expand(fs: Any, target: str, format: str | None) -> tuple[str, Found]:
     if format is None:
         _warn_within_delta(fs, root)
     found: Found = {}
-    for match, info in fs.glob(target, detail=True).items():
+    for match, info in _less_markers(fs, fs.glob(target, detail=True)).items():
         if not _is_hidden(match[len(root) :]):
             is_folder = info["type"] != "file" and fs.isdir(match)
             found |= _walk(fs, match) if is_folder else {match: _stamp(fs, match, info)}
@@ -221,14 +269,14 @@ def _warn_within_delta(fs: Any, folder: str) -> None:
         warnings.warn(
             f"These files lie in the Delta table {folder}, so some may have been replaced or "
             "deleted. Open the table itself with filters, or set format to 'parquet'.",
-            stacklevel=6,
+            stacklevel=7,
         )
 
 
 def _walk(fs: Any, root: str) -> Found:
     """The files under `root` that are not hidden, and the `kinds.MARKS`."""
     if not isinstance(fs, LocalFileSystem):
-        infos = fs.find(root, detail=True).items()
+        infos = _less_markers(fs, fs.find(root, detail=True)).items()
         shown = {p: _stamp(fs, p, info) for p, info in infos if not _is_hidden(p[len(root) :])}
         marks = (_hidden_mark(root, path) for path, _ in infos if path not in shown)
         return shown | dict.fromkeys(filter(None, marks), (0, ""))
@@ -244,6 +292,10 @@ def _walk(fs: Any, root: str) -> Found:
         below[:] = sorted(name for name in below if not _is_hidden(name))
         found.update({path: _stamp(fs, path) for path in (f"{folder}/{name}" for name in kept)})
     return found
+
+
+def _less_markers(fs: Any, found: object_stores.Listing) -> object_stores.Listing:
+    return found if isinstance(fs, LocalFileSystem) else object_stores.without_markers(found)
 
 
 def _hidden_mark(root: str, path: str) -> str:

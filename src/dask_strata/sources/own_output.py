@@ -9,11 +9,14 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from dask_strata import atomic, storage
+from dask_strata import atomic, object_stores, storage
 
 #: Holds the way up from the results to their input's folder, such as `../..`.
 MARK = ".strata-input"
 _RESULT_NAME = re.compile(r"(part|[0-9]{6})-[0-9]{6,}\.(parquet|h5ad)")
+
+#: The names in some folders, by their paths.
+Folders = dict[str, set[str]]
 
 
 def mark(draft: str, output: storage.PathLike, inputs: Collection[str]) -> None:
@@ -28,15 +31,40 @@ def mark(draft: str, output: storage.PathLike, inputs: Collection[str]) -> None:
             break
 
 
-def among(fs: Any, root: str, paths: Collection[str]) -> tuple[set[str], set[str]]:
+def like_results(paths: Collection[str]) -> set[str]:
+    """The paths that are named as the parts of our results are."""
+    return {path for path in paths if _RESULT_NAME.fullmatch(posixpath.basename(path))}
+
+
+def suspect_folders(fs: Any, paths: Collection[str]) -> Folders:
+    """The entries of each folder in which one of `paths` is named like our output."""
+    folders = {
+        folder
+        for folder, name in map(posixpath.split, paths)
+        if _RESULT_NAME.fullmatch(name) or storage.PART_NAME.fullmatch(name)
+    }
+    if folders and object_stores.is_store(fs):
+        return object_stores.files_in(fs, folders)
+    return {folder: atomic.entries(fs, folder) for folder in folders}
+
+
+def unsettled(paths: Collection[str], suspects: Folders) -> set[str]:
+    """The folders of results that a listing of `paths`, made before `suspects`, may have split."""
+    results = like_results(paths)
+    return {
+        folder
+        for folder in set(map(posixpath.dirname, results))
+        if any(map(atomic.SCRATCH.fullmatch, suspects[folder]))
+        or like_results([f"{folder}/{name}" for name in suspects[folder]]) - results
+    }
+
+
+def among(
+    fs: Any, root: str, paths: Collection[str], suspects: Folders
+) -> tuple[set[str], set[str]]:
     """Our finished output, and our unfinished, among the `paths` that a listing of `root` found."""
-    suspects: dict[str, set[str]] = {}
-    for folder, name in map(posixpath.split, paths):
-        if _RESULT_NAME.fullmatch(name) or storage.PART_NAME.fullmatch(name):
-            suspects.setdefault(folder, set()).add(name)
     whole, unfinished, listed = set(), set(), None
-    for folder, names in suspects.items():
-        present = atomic.entries(fs, folder)
+    for folder, present in suspects.items():
         ours = storage.files_of(fs, folder) if storage.MANIFEST in present else set()
         unfinished |= {f"{folder}/{name}" for name in atomic.claimed(fs, folder, present) - ours}
         if MARK in present:
@@ -44,7 +72,7 @@ def among(fs: Any, root: str, paths: Collection[str]) -> tuple[set[str], set[str
                 atomic.resolved(fs, f) for f in {root, *map(posixpath.dirname, paths)}
             }
             if _lies_in_input(fs, folder, listed):
-                ours |= set(filter(_RESULT_NAME.fullmatch, names))
+                ours |= set(filter(_RESULT_NAME.fullmatch, present))
         whole |= {f"{folder}/{name}" for name in ours}
     return whole, unfinished
 

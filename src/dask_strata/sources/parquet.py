@@ -4,7 +4,7 @@ import datetime as dt
 import logging
 import re
 import zlib
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import lru_cache, partial
@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 
 from dask_strata.columns.ragged import Flags
 from dask_strata.columns.widening import TEXT, ColumnType, plain_type
+from dask_strata.object_stores import is_store
 from dask_strata.sources import streams
 from dask_strata.sources.files import File
 from dask_strata.sources.runs import Bounds, FileRun, Steps, check_unique, in_step, table_run
@@ -193,7 +194,7 @@ def _stream(file: File) -> Any:
     if file.is_local:
         return pa.OSFile(file.path)
     # Arrow reads exact byte ranges, so a remote file needs no read-ahead.
-    return pa.PythonFile(file.fs.open(file.path, cache_type="none"), "r")
+    return pa.PythonFile(file.open(cache_type="none"), "r")
 
 
 def _read(stream: Any, start: int, size: int) -> bytes:
@@ -247,13 +248,22 @@ def _parsed(footer: bytes) -> pq.FileMetaData:
 
 def _footer(file: File) -> bytes:
     """The footer, its length and four letters. Arrow says what is wrong if they are not that."""
+    if is_store(file.fs):
+        # Opening a stream would cost a request of its own.
+        return _footer_in(
+            file, lambda at, size: file.fs.cat_file(file.path, start=at, end=at + size)
+        )
     with _stream(file) as stream:
-        size = min(_LOCAL_READ if file.is_local else _REMOTE_TAIL, file.size)
-        tail = _read(stream, file.size - size, size)
-        size = int.from_bytes(tail[-8:-4], "little") + 8
-        if not tail.endswith(b"PAR1") or size > file.size:
-            return tail
-        return tail[-size:] if size <= len(tail) else _read(stream, file.size - size, size)
+        return _footer_in(file, partial(_read, stream))
+
+
+def _footer_in(file: File, read: Callable[[int, int], bytes]) -> bytes:
+    size = min(_LOCAL_READ if file.is_local else _REMOTE_TAIL, file.size)
+    tail = read(file.size - size, size)
+    size = int.from_bytes(tail[-8:-4], "little") + 8
+    if not tail.endswith(b"PAR1") or size > file.size:
+        return tail
+    return tail[-size:] if size <= len(tail) else read(file.size - size, size)
 
 
 class _Fields(NamedTuple):

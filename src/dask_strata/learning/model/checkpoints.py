@@ -36,8 +36,9 @@ class Checkpoint:
 def model_path(path: storage.PathLike) -> str:
     """`path`, or the folder of its model if it is a `checkpoint_dir`."""
     fs, root = storage.located(path)
-    inside = not fs.exists(f"{root}/{storage.MANIFEST}") and fs.isdir(f"{root}/{_MODEL}")
-    return f"{os.fspath(path)}/{_MODEL}" if inside else os.fspath(path)
+    with atomic.reading(path):
+        inside = not fs.exists(f"{root}/{storage.MANIFEST}") and fs.isdir(f"{root}/{_MODEL}")
+    return f"{os.fspath(path).rstrip('/')}/{_MODEL}" if inside else os.fspath(path)
 
 
 def check_model_folder(path: storage.PathLike, checkpoint_dir: str | None = None) -> None:
@@ -67,14 +68,15 @@ class CheckpointFolder:
             raise InvalidValueError(f"checkpoint_dir must be a path or None, not {path!r}.")
         self._fs, self._root = storage.located(path)
         # Workers have other working directories.
-        self.path: str = self._root if isinstance(self._fs, LocalFileSystem) else os.fspath(path)
+        is_local = isinstance(self._fs, LocalFileSystem)
+        self.path: str = self._root if is_local else os.fspath(path).rstrip("/")
         self.model_folder = f"{self.path}/{_MODEL}"
-        if self._fs.exists(f"{self._root}/{storage.MANIFEST}"):
-            raise OccupiedPathError(
-                f"{self.path} was written by save. Give checkpoint_dir a folder of its own."
-            )
         with atomic.writing(f"checkpoint_dir {self.path}"):
-            self._fs.makedirs(self._root, exist_ok=True)
+            if self._fs.exists(f"{self._root}/{storage.MANIFEST}"):
+                raise OccupiedPathError(
+                    f"{self.path} was written by save. Give checkpoint_dir a folder of its own."
+                )
+            atomic.make_folder(self._fs, self._root)
             atomic.check_creatable(self.path)
         storage.check_writable(self.model_folder, model.KIND)
 
@@ -126,7 +128,9 @@ class CheckpointFolder:
         for part in snapshot.ranges:
             assert isinstance(part.arrays, stored.StoredArrays)
             name = next(iter(part.arrays.parts.values()))["file"]
-            if not self._fs.exists(f"{part.arrays.folder}/{name}"):
+            with atomic.reading(self.path):
+                is_seen = self._fs.exists(f"{part.arrays.folder}/{name}")
+            if not is_seen:
                 raise FileAccessError(
                     f"The client does not see what a worker wrote to {self.path}. checkpoint_dir "
                     "must be on storage that the client and all workers share."
@@ -139,5 +143,6 @@ class CheckpointFolder:
 
 
 def _checkpoints(fs: Any, root: str) -> list[tuple[int, str]]:
-    found = map(_CHECKPOINT.fullmatch, atomic.entries(fs, root))
+    with atomic.reading(root):
+        found = map(_CHECKPOINT.fullmatch, atomic.entries(fs, root))
     return [(int(match[2]), match[0]) for match in found if match]

@@ -16,14 +16,14 @@ from dask_strata.sources.files import File
 @contextmanager
 def opened(file: File) -> Iterator[Any]:
     if file.format == "h5ad":
-        place = nullcontext(file.path) if file.is_local else file.fs.open(file.path)
+        place = nullcontext(file.path) if file.is_local else file.open()
         with place as source, require("h5py").File(source, "r") as store:
             yield store
     elif not file.fs.isfile(file.path):
         local = require("zarr.storage").LocalStore
         yield _root(local(file.path, read_only=True) if file.is_local else _in(file.fs, file.path))
     else:
-        with file.fs.open(file.path) as stream:
+        with file.open() as stream:
             archive = ZipFileSystem(stream)
             # Zipping a store's folder puts that folder at the top.
             marks = (p for p in archive.zip.namelist() if posixpath.basename(p) in kinds.MARKS)
