@@ -5,6 +5,7 @@ A block holds columns of one type, one after another, as float32, float64, int32
 
 import datetime as dt
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
@@ -133,10 +134,11 @@ def _table_blocks(partition: Partition, local: Ints, size: int) -> Iterator[Bloc
     is_short = n_rows < _SHORT_ROWS and not on_gpu(table)
     # Going through all the columns once is several times faster than `iloc` for each.
     all_series = cache(lambda: [series for _, series in table.items()])
-    codes, dtypes = pd.factorize(np.asarray(table.dtypes)[local])
-    for code, dtype in enumerate(dtypes):
-        alike = local[codes == code]
-        for group in np.split(alike, range(width, len(alike), width)):
+    by_type = defaultdict(list)
+    for i, dtype in zip(local.tolist(), np.asarray(table.dtypes)[local], strict=True):
+        by_type[dtype].append(i)
+    for dtype, alike in by_type.items():
+        for group in (alike[first : first + width] for first in range(0, len(alike), width)):
             singles = (
                 arrow_block([table.arrays[i]], positions[[i]])
                 if partition.is_arrow

@@ -364,15 +364,18 @@ def _column_type(kind: pa.DataType, groups: Sequence[Any], leaf: int | None) -> 
         return ColumnType(kind, nulls=bool(groups), empty=True)
     if leaf is None:
         return ColumnType(kind)
-    if all(_null_count(group.column(leaf).statistics) == group.num_rows for group in groups):
-        return ColumnType(kind, empty=True)
-    if not (pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
-        return ColumnType(kind)
-    known = [group.column(leaf).statistics for group in groups]
-    nulls = any(_null_count(statistics) != 0 for statistics in known)
-    filled = [s for s, group in zip(known, groups, strict=True) if _null_count(s) != group.num_rows]
-    negative = any(s is None or not s.has_min_max or s.min_raw < 0 for s in filled)
-    return ColumnType(kind, nulls, negative)
+    is_whole = pa.types.is_integer(kind) or pa.types.is_boolean(kind)
+    empty, nulls, negative = True, False, False
+    for group in groups:
+        known = group.column(leaf).statistics
+        count = _null_count(known)
+        nulls |= count != 0
+        if count != group.num_rows:
+            if not is_whole:
+                return ColumnType(kind)
+            empty = False
+            negative |= known is None or not known.has_min_max or known.min_raw < 0
+    return ColumnType(kind, empty=True) if empty else ColumnType(kind, nulls, negative)
 
 
 def _bounds(kind: pa.DataType, groups: Sequence[Any], leaf: int) -> Bounds:

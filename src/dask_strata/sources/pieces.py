@@ -40,7 +40,7 @@ class Placement:
         """The names of the wanted columns, each with its position in the schema of the pass."""
         slots = self.slots(wanted)
         slots = slots[slots >= 0]
-        return dict(zip(wanted.schema.names[slots], slots.tolist(), strict=True))
+        return dict(zip(wanted.schema.names[slots].tolist(), slots.tolist(), strict=True))
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class FilePiece:
         )
         arrays = [
             self._column(tables, name, dtype, name in wanted.encoded)
-            for name, dtype in zip(names, dtypes, strict=True)
+            for name, dtype in zip(names.tolist(), dtypes, strict=True)
         ]
         table = ArrowColumns(arrays, names, dtypes, pd.RangeIndex(self.n_rows))
         return Partition(table, positions, *self._matrix(self.spans[0], wanted))
