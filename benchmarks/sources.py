@@ -1,15 +1,18 @@
 """Opening and reading files, each against a peer in the same run.
 
-Run: python benchmarks/sources.py [files] [cells] [csv]. The cells take 2.4 GB of temporary disk.
+Run: python benchmarks/sources.py [files] [cells] [csv] [group] [start].
+The cells take 2.4 GB of temporary disk.
 """
 
 import multiprocessing
 import resource
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +26,7 @@ import dask_strata as ds
 N_FILES = 5000
 N_CELLS, N_GENES, DENSITY = 200_000, 30_000, 0.05
 CSV_ROWS = 2_000_000
+Q = [0.5, 0.95, 0.99]
 
 
 def seconds(function, *args):
@@ -139,26 +143,70 @@ def cells(folder):
         print(f"  sketch, {threads} thread(s): {ours:.1f} s ({ratios}), {peak / 1e9:.2f} GB")
 
 
+def best(function, *args):
+    return min(seconds(function, *args) for _ in range(2))
+
+
 def csv(folder):
-    """The scan that types a CSV file and one pass over it, against pandas, all on one thread."""
-    import dask
+    """From a plain CSV file to a sketch, against reading it, and against the peers' quantiles."""
+    import duckdb
+    import polars as pl
     import pyarrow.csv
 
     rng, path = np.random.default_rng(0), folder / "table.csv"
     table = {f"x{i}": rng.normal(size=CSV_ROWS).round(5) for i in range(4)}
     table |= {"n": rng.integers(0, 10**6, CSV_ROWS), "kind": rng.choice(["a, b", "c"], CSV_ROWS)}
     pyarrow.csv.write_csv(pa.table(table), path)
-    data = ds.open_dataset(path)
-    with dask.config.set(scheduler="sync"):
-        scan = seconds(lambda: data.index)
-        read = seconds(data.to_dask_dataframe().compute)
-    peer = seconds(pd.read_csv, path)
-    print(f"CSV of {path.stat().st_size / 1e6:.0f} MB")
-    print(f"  first scan {scan:.2f} s, each pass {read:.2f} s; pandas.read_csv {peer:.2f} s")
+    ours = best(lambda: ds.sketch(path).compute())
+    print(f"CSV of {path.stat().st_size / 1e6:.0f} MB to a sketch: {ours:.2f} s")
+    query = f"SELECT approx_quantile(COLUMNS(* EXCLUDE kind), {Q}) FROM '{path}'"
+    peers = {
+        "pandas.read_csv": lambda: pd.read_csv(path),
+        "DuckDB": lambda: duckdb.sql(query).fetchall(),
+        "Polars": lambda: pl.scan_csv(path).select(pl.exclude("kind").quantile(Q)).collect(),
+    }
+    for name, peer in peers.items():
+        print(f"  {name}: {(theirs := best(peer)):.2f} s; ours is {ours / theirs:.2f}x that")
+
+
+def write_group(path, n_rows):
+    rng = np.random.default_rng(0)
+    table = pa.table({f"x{i}": rng.random(n_rows, np.float32) for i in range(4)})
+    pq.write_table(table, path, row_group_size=n_rows, use_dictionary=False)
+
+
+def sketch_file(path):
+    ds.sketch(np.random.default_rng(0).random((10**5, 2), np.float32)).compute()
+    return seconds(lambda: ds.sketch(path).compute())
+
+
+def group(folder):
+    """The sketch of one long row group, against that of a tenth of it."""
+    for n_rows in (4_000_000, 40_000_000):
+        in_new_process(write_group, folder / "group.parquet", n_rows)
+        ours, peak = in_new_process(sketch_file, folder / "group.parquet")
+        print(f"One row group of {n_rows:,} rows: {ours:.2f} s, {peak / 1e6:.0f} MB")
+
+
+def start(folder):
+    """A whole command on one file, against a Polars script."""
+    from quantile_workloads import flights
+
+    [path] = map(str, flights(folder, 1).iterdir())
+    script = (
+        f"import polars as pl; print(pl.scan_parquet({path!r})"
+        ".select(pl.selectors.numeric().quantile(0.5)).collect())"
+    )
+    run = partial(subprocess.run, cwd=folder, check=True, capture_output=True)
+    ours, peer = (
+        best(run, ["dask-strata", "quantile", path]),
+        best(run, [sys.executable, "-c", script]),
+    )
+    print(f"dask-strata quantile: {ours:.2f} s; a Polars script: {peer:.2f} s")
 
 
 if __name__ == "__main__":
-    parts = {"files": files, "cells": cells, "csv": csv}
+    parts = {"files": files, "cells": cells, "csv": csv, "group": group, "start": start}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:
             parts[name](Path(scratch))

@@ -343,7 +343,8 @@ def test_an_endless_line_is_refused_at_the_limit(tmp_path, work, monkeypatch):
 
 
 def test_a_full_temporary_folder_is_no_fault_of_the_file(tmp_path):
-    (file := tmp_path / "table.csv").write_text("a,b\n" + "1,2\n" * 100_000)
+    # The trailing separator sends the rows to DuckDB, which reads them from that folder.
+    (file := tmp_path / "table.csv").write_text("a,b,\n" + "1,2,\n" * 100_000)
     # A limit on the size of files makes the same writes fail, and needs no mount.
     script = (
         "import resource; from dask_strata.pipelines.cli import main;"

@@ -7,7 +7,11 @@ import logging
 import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,11 +19,13 @@ import pyarrow.compute as pc
 from dask_strata.columns.widening import TEXT, ColumnType
 from dask_strata.errors import InvalidValueError
 from dask_strata.sources import copies
+from dask_strata.sources.csv import plain
 from dask_strata.sources.csv import text as csv_text
 from dask_strata.sources.csv import values as csv_values
 from dask_strata.sources.csv.inference import Evidence
 from dask_strata.sources.csv.layout import CsvLayout, layout_of
 from dask_strata.sources.csv.options import CsvOptions
+from dask_strata.sources.csv.text import Dialect
 from dask_strata.sources.files import File
 from dask_strata.sources.runs import FileRun, table_run
 
@@ -30,6 +36,25 @@ _STREAM_PARTITION_FACTOR = 4
 _TOTAL = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
 
 
+class Stretch(NamedTuple):
+    """What the scan found of some whole records."""
+
+    n_rows: int
+    n_bytes: int
+    #: Of those bytes. Offsets and names hold only for the text that was scanned.
+    checksum: int
+    #: Whether Arrow parsed them, into rows of data alone.
+    is_plain: bool
+
+
+class _Parsed(NamedTuple):
+    data: bytes
+    #: Of the rows that are not blank.
+    cells: pa.Table
+    #: The rows that Arrow gave, or None if it did not parse them.
+    n_plain: int | None
+
+
 @dataclass(frozen=True)
 class Records:
     file: File
@@ -37,28 +62,44 @@ class Records:
     layout: CsvLayout
     columns: Mapping[str, ColumnType]
     start: int
-    n_rows: int
-    n_bytes: int
-    #: Of those bytes. Offsets and names hold only for the text that was scanned.
-    checksum: int
+    stretches: Sequence[Stretch]
     from_copy: bool
+
+    @property
+    def n_rows(self) -> int:
+        return sum(stretch.n_rows for stretch in self.stretches)
+
+    @property
+    def n_bytes(self) -> int:
+        return sum(stretch.n_bytes for stretch in self.stretches)
+
+    def cut(self, n_rows: int) -> Iterator["Records"]:
+        """The same rows in parts of at least `n_rows`, if each can be found without the others."""
+        part, left = replace(self, stretches=()), self.n_rows
+        is_seekable = csv_text.is_seekable(self.file, self.options)
+        for stretch in self.stretches:
+            if is_seekable and min(part.n_rows, left) >= n_rows:
+                yield part
+                part = replace(part, start=part.start + part.n_bytes, stretches=())
+            part, left = replace(part, stretches=(*part.stretches, stretch)), left - stretch.n_rows
+        yield part
 
     def read_table(self, names: Sequence[str]) -> Mapping[str, pa.ChunkedArray]:
         chunks: dict[str, list[pa.Array]] = {name: [] for name in names}
-        file, options, left, checksum = self.file, self.options, self.n_rows, 0
+        file, options, layout = self.file, self.options, self.layout
         read = csv_text.copied_chunks if self.from_copy else csv_text.chunks
-        text = read(file, options, self.start)
-        for data, cells in _cells(
-            file, options, self.layout, text, self.start, n_bytes=self.n_bytes
-        ):
-            checksum = zlib.crc32(data, checksum)
-            # The last span leaves out the file's footer.
-            cells = cells.slice(0, left)
-            left -= len(cells)
+        sizes = [stretch.n_bytes for stretch in self.stretches]
+        parts = csv_text.in_sizes(read(file, options, self.start), sizes)
+        for stretch, data in zip(self.stretches, parts, strict=True):
+            if zlib.crc32(data) != stretch.checksum:
+                raise file.changed()
+            if stretch.is_plain:
+                cells = _plain_cells(data, options, layout, names)
+            else:
+                # The last stretch leaves out the file's footer.
+                cells = _parsed(file, options, layout, data).cells.slice(0, stretch.n_rows)
             for name in names:
                 chunks[name] += self._values(name, cells[name]).chunks
-        if checksum != self.checksum:
-            raise file.changed()
         return {name: pa.chunked_array(chunks[name], self.columns[name].type) for name in names}
 
     def _values(self, name: str, cells: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -81,19 +122,22 @@ def read_runs(file: File, partition_size: int, options: CsvOptions) -> list[File
     evidence = {name: Evidence.of(name, options) for name in layout.names}
     is_seekable = csv_text.is_seekable(file, options)
     most = partition_size * (1 if is_seekable else _STREAM_PARTITION_FACTOR)
-    step, ranges = min(most, csv_text.STRETCH), [(layout.start, 0, 0, 0)]
+    step = min(most, csv_text.STRETCH)
     text = csv_text.chunks(file, options, layout.start, step)
-    has_gaps = False
-    stretches = _cells(file, options, layout, text, layout.start, step)
-    for data, cells in _without_footer(file, options, stretches):
+    parts = csv_text.stretches(file, options, layout.dialect, text, layout.start, step)
+    parsed = _ahead(_parsed(file, options, layout, data) for data in parts if layout.names)
+    ranges: list[tuple[int, list[Stretch]]] = [(layout.start, [])]
+    has_gaps, n_rows, size = False, 0, 0
+    for data, cells, n_plain in _without_footer(file, options, parsed):
         has_gaps = has_gaps or (len(layout.names) == 1 and _has_gap(data, layout))
         for column, values in zip(evidence.values(), cells.columns, strict=True):
             column.see(values)
-        start, n_rows, size, checksum = ranges[-1]
         if n_rows and size + len(data) > most:
-            ranges.append((start + size, len(cells), len(data), zlib.crc32(data)))
-        else:
-            ranges[-1] = (start, n_rows + len(cells), size + len(data), zlib.crc32(data, checksum))
+            ranges.append((ranges[-1][0] + size, []))
+            n_rows = size = 0
+        n_rows, size = n_rows + len(cells), size + len(data)
+        stretch = Stretch(len(cells), len(data), zlib.crc32(data), n_plain == len(cells))
+        ranges[-1][1].append(stretch)
     for name, column in evidence.items():
         if column.forced and column.stray:
             raise InvalidValueError(
@@ -113,33 +157,58 @@ def read_runs(file: File, partition_size: int, options: CsvOptions) -> list[File
     ]
 
 
-def _cells(
-    file: File,
-    options: CsvOptions,
-    layout: CsvLayout,
-    text: Iterator[bytes],
-    start: int,
-    size: int = csv_text.STRETCH,
-    n_bytes: int | None = None,
-) -> Iterator[tuple[bytes, pa.Table]]:
-    """Each stretch of `text`, and the cells of its rows that are not blank."""
-    width = len(layout.names)
-    # A quoted empty cell is a row of a one-column file, and a value of a column read verbatim.
-    settings = {"allow_quoted_nulls": width > 1 and TEXT not in (options.dtype or {}).values()}
-    stretches = csv_text.stretches(file, options, layout.dialect, text, start, size, n_bytes)
-    for data in stretches if width else ():
+def _ahead(items: Iterator[_Parsed]) -> Iterator[_Parsed]:
+    """Parse each stretch while the one before is typed. One task scans a file, however long."""
+    with ThreadPoolExecutor(1, "strata-csv") as pool:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item
+
+
+def _parsed(file: File, options: CsvOptions, layout: CsvLayout, data: bytes) -> _Parsed:
+    dialect = layout.dialect
+    if dialect.escape == dialect.quote and plain.is_plain(data, dialect.sep, dialect.quote):
+        # DuckDB has the last word on rows of another width.
+        with suppress(pa.ArrowInvalid):
+            cells = _plain_cells(data, options, layout, layout.names)
+            return _Parsed(data, _without_blanks(cells), len(cells))
+    width, quoted_nulls = len(layout.names), _has_quoted_nulls(options, layout)
+    cells = _strict_cells(file, data, dialect, width, quoted_nulls)
+    return _Parsed(data, _without_blanks(cells).rename_columns(layout.names), None)
+
+
+def _strict_cells(file: File, data: bytes, dialect: Dialect, width: int, nulls: bool) -> pa.Table:
+    parse = partial(csv_text.parse, dialect=dialect, width=width, allow_quoted_nulls=nulls)
+    # DuckDB refuses lines of spaces. Mixed line ends it refuses too, or else drops quoted rows.
+    if not _has_mixed_ends(data):
         try:
-            cells = csv_text.parse(data.lstrip(b"\r\n"), layout.dialect, width, **settings)
+            return parse(data.lstrip(b"\r\n"))
         except ValueError as refusal:
-            # DuckDB refuses mixed line ends and lines of spaces.
             logger.debug("Parsing %s again with tidied lines: %.200s", file.name, refusal)
-            records = (row for _, row in layout.dialect.records(data))
-            tidy = b"".join(row + b"\n" for row in records if not layout.dialect.is_blank(row))
-            try:
-                cells = csv_text.parse(tidy, layout.dialect, width, new_line="\\n", **settings)
-            except ValueError as error:
-                raise csv_text.malformed(file, layout.dialect, error) from error
-        yield data, _without_blanks(cells).rename_columns(layout.names)
+    tidy = b"".join(row + b"\n" for _, row in dialect.records(data) if not dialect.is_blank(row))
+    try:
+        return parse(tidy, new_line="\\n")
+    except ValueError as error:
+        raise csv_text.malformed(file, dialect, error) from error
+
+
+def _has_mixed_ends(data: bytes) -> bool:
+    if b"\r" not in data or b"\n" not in data:
+        return False
+    return not data.count(b"\r") == data.count(b"\n") == data.count(b"\r\n")
+
+
+def _plain_cells(
+    data: bytes, options: CsvOptions, layout: CsvLayout, names: Sequence[str]
+) -> pa.Table:
+    sep, quote = layout.dialect.sep, layout.dialect.quote
+    return plain.cells(data, sep, quote, layout.names, names, _has_quoted_nulls(options, layout))
+
+
+def _has_quoted_nulls(options: CsvOptions, layout: CsvLayout) -> bool:
+    """A quoted empty cell is a row of a one-column file, and a value of a column read verbatim."""
+    return len(layout.names) > 1 and TEXT not in (options.dtype or {}).values()
 
 
 def _has_gap(data: bytes, layout: CsvLayout) -> bool:
@@ -161,19 +230,20 @@ def _without_blanks(cells: pa.Table) -> pa.Table:
 
 
 def _without_footer(
-    file: File, options: CsvOptions, stretches: Iterator[tuple[bytes, pa.Table]]
-) -> Iterator[tuple[bytes, pa.Table]]:
+    file: File, options: CsvOptions, stretches: Iterator[_Parsed]
+) -> Iterator[_Parsed]:
     n_footer = options.skipfooter or 0
-    held: list[tuple[bytes, pa.Table]] = []
+    held: list[_Parsed] = []
     for stretch in stretches:
         held.append(stretch)
-        while sum(len(cells) for _, cells in held[1:]) > n_footer:
+        while sum(len(each.cells) for each in held[1:]) > n_footer:
             yield held.pop(0)
     if held:
-        last = pa.concat_tables(cells for _, cells in held)
+        last = pa.concat_tables(each.cells for each in held)
         if options.skipfooter is None and len(last) and last.num_columns > 1:
             _refuse_total(file, last)
-        yield b"".join(data for data, _ in held), last.slice(0, max(len(last) - n_footer, 0))
+        # The other stretches hold no more than the footer.
+        yield held[0]._replace(cells=last.slice(0, max(len(last) - n_footer, 0)))
 
 
 def _refuse_total(file: File, cells: pa.Table) -> None:

@@ -1,5 +1,7 @@
 """From a CSV file to cells of text: stretches of whole records, which DuckDB parses strictly.
 
+Those that are plainly written go to Arrow instead: see `plain.py`.
+
 Offsets count the bytes of the file once it is decompressed and in UTF-8.
 """
 
@@ -8,7 +10,7 @@ import errno
 import re
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -20,6 +22,7 @@ from fsspec.utils import infer_compression
 
 from dask_strata.errors import InvalidValueError, listing
 from dask_strata.sources.copies import copy_of, in_tmpdir
+from dask_strata.sources.csv import plain
 from dask_strata.sources.csv.options import CsvOptions
 from dask_strata.sources.files import File, may_be_data
 
@@ -62,6 +65,8 @@ class Dialect:
     def whole(self, data: bytes) -> int:
         """How many of the first bytes of `data` make whole records."""
         cut = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        if self.escape == self.quote and plain.is_plainly_quoted(data, cut, self.sep, self.quote):
+            return cut
         # Going from quote to quote is several times as fast as going from record to record.
         if not self.quote or re.compile(self._text("")).fullmatch(data, 0, cut):
             return cut
@@ -219,10 +224,9 @@ def stretches(
     dialect: Dialect,
     text: Iterator[bytes],
     start: int,
-    size: int = STRETCH,
-    n_bytes: int | None = None,
+    size: int,
 ) -> Iterator[bytes]:
-    """`text`, or its first `n_bytes`, as valid UTF-8, cut between records about every `size`.
+    """`text` as valid UTF-8, cut between records about every `size`.
 
     `start` is its offset in the file.
     """
@@ -230,9 +234,6 @@ def stretches(
     try:
         for chunk in text:
             held += chunk
-            if n_bytes is not None and done + len(held) >= n_bytes:
-                del held[n_bytes - done :]
-                break
             # Doubling keeps the search through a long record linear.
             if len(held) >= max(size, min(2 * tried, LONGEST_RECORD + 1)):
                 cut = dialect.whole(data := bytes(held))
@@ -245,12 +246,23 @@ def stretches(
                 raise open_quote(file, options, start + done, bytes(held[:40]))
         data = bytes(held)
         # DuckDB would drop such a row without a word.
-        if n_bytes is None and (cut := dialect.whole(data + b"\n")) <= len(data):
+        if (cut := dialect.whole(data + b"\n")) <= len(data):
             raise open_quote(file, options, start + done + cut, data[cut:])
         if data:
             yield _as_utf8(data)
     except UnicodeError as error:
         raise not_decodable(file, options, str(error)) from None
+
+
+def in_sizes(text: Iterator[bytes], sizes: Iterable[int]) -> Iterator[bytes]:
+    """The start of `text` in parts of these sizes, or shorter where it ends."""
+    rest = memoryview(b"")
+    for size in sizes:
+        taken = []
+        while size and (rest := rest or memoryview(next(text, b""))):
+            taken.append(rest[:size])
+            rest, size = rest[size:], size - len(taken[-1])
+        yield b"".join(taken)
 
 
 def _as_utf8(data: bytes) -> bytes:

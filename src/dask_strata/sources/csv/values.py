@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dask_strata.columns.widening import TEXT, ColumnType
+from dask_strata.sources.csv import plain
 from dask_strata.sources.csv.options import DATE, CsvOptions
 from dask_strata.sources.csv.text import query
 
@@ -67,6 +68,8 @@ _DATES = {
 
 def present(cells: Cells, options: CsvOptions, *, is_text: bool = False) -> Cells:
     """The cells without their padding, and null where they are missing."""
+    if not options.na_values and plain.is_numeric(cells):
+        return cells
     values = pc.utf8_trim(cells, _SPACES)
     return nulled(values, ["", *options.na_values, *([] if is_text else _MISSING)])
 
@@ -83,6 +86,13 @@ def matches(values: Cells, pattern: str) -> Cells:
 def parsed(values: Cells, spelling: str, options: CsvOptions) -> Cells:
     """`present` values, read in one spelling. Raises ValueError if any does not fit."""
     kind = TYPE_OF_SPELLING[spelling]
+    if spelling == "integer" and plain.is_numeric(values):
+        with suppress(pa.ArrowInvalid):
+            numbers = values.cast(kind)
+            # Of such cells, Arrow reads only leading zeros that the pattern refuses.
+            padded = pc.or_(pc.starts_with(values, "0"), pc.starts_with(values, "-0"))
+            _require(values.filter(padded), _INTEGER)
+            return numbers
     if spelling in ("integer", "unsigned", "digits"):
         _require(values, _DIGITS if spelling == "digits" else _INTEGER)
         return values if spelling == "digits" else as_number(values, kind)
