@@ -1,16 +1,20 @@
-"""Test accuracy with default settings and a time limit, beside XGBoost and one nearest neighbour.
+"""Test accuracy with default settings and a time limit, beside the usual peers of each task.
 
-    python benchmarks/accuracy.py [TASK ...] [--seconds 40] [--seeds 3] [--only ours|peers]
+    python benchmarks/accuracy.py [TASK ...] [--seconds 40] [--seeds 0 1 2] [--workers 2]
+        [--only ours|peers]
 
-Each task is a folder with train.parquet and test.parquet, whose target is `label`. We fit from the
-training rows cut into 12 Parquet files in their own order, on two one-thread workers, and the limit
-covers all of `fit`. XGBoost gets the same seconds on two threads, with its data already in memory.
+A task is a folder with train.parquet and test.parquet, whose target is `label`. We fit from the
+training rows cut into 12 Parquet files in their own order, on one-thread workers, and the limit
+covers all of `fit`. `pbmc` is fitted on the cells' panels a and b, and tested on c. Tables are
+compared with XGBoost, which gets the same seconds on two threads with its data already in memory,
+and with one nearest neighbour. Text and cells are compared with linear models.
 """
 
 import argparse
 import multiprocessing
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -19,33 +23,78 @@ from distributed import Client, LocalCluster
 
 import dask_strata as ds
 
-TASKS = Path(__file__).parents[2] / "shared" / "data" / "tasks"
+DATA = Path(__file__).parents[2] / "shared" / "data"
+TASKS = ["regions", "letter", "adult", "krkopt", "clinc", "pbmc"]
+PANELS = [DATA / "cells" / "panels" / f"{name}.h5ad" for name in "abc"]
 
 
-def ours(task, seconds, seeds):
+@contextmanager
+def workers(n_workers):
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers, threads_per_worker=1, **local) as cluster, Client(cluster):
+        yield
+
+
+@contextmanager
+def as_files(frame):
+    with tempfile.TemporaryDirectory() as folder:
+        for i, rows in enumerate(np.array_split(np.arange(len(frame)), 12)):
+            frame.iloc[rows].to_parquet(f"{folder}/part-{i:02}.parquet", index=False)
+        yield folder
+
+
+def ours(task, seconds, seed):
+    model = ds.ShardedClassifier(time_limit=seconds, random_state=seed)
+    if task == "pbmc":
+        accuracy = model.fit(PANELS[:2], "cell_type").score(PANELS[2], "cell_type")
+    else:
+        train, test = read(task)
+        model.set_params(text_columns=["text"] if "text" in train else None)
+        with as_files(train) as folder:
+            accuracy = model.fit(folder, "label").score(test, "label")
+    history = model.history_
+    print(
+        f"  seed {seed}: {100 * accuracy:.2f}, {history['epochs']:.1f} epochs,",
+        f"{model.stop_reason_}, {history['rows']['kept']:,} rows kept; seconds:",
+        ", ".join(f"{name} {s:.1f}" for name, s in history["seconds"].items()),
+        flush=True,
+    )
+    return accuracy
+
+
+def peers(task, seconds):
+    if task == "pbmc":
+        yield "logistic regression", f"{100 * logistic_regression():.2f}"
+    elif "text" in read(task)[0]:
+        yield "linear SVM", f"{100 * linear_svm(task):.2f}"
+    else:
+        yield "XGBoost", xgboost_on_time(task, seconds)
+        yield "one nearest neighbour", f"{100 * nearest_neighbour(task):.2f}"
+
+
+def logistic_regression():
+    import anndata
+    from sklearn.linear_model import LogisticRegression
+
+    *known, third = map(anndata.read_h5ad, PANELS)
+    both = anndata.concat(known, join="outer")[:, third.var_names]
+    model = LogisticRegression(max_iter=300).fit(both.X, both.obs.cell_type)
+    return model.score(third.X, third.obs.cell_type)
+
+
+def linear_svm(task):
+    """On the TF-IDF of words, pairs of words and pieces of 2 to 5 characters."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.pipeline import make_pipeline, make_union
+    from sklearn.svm import LinearSVC
+
     train, test = read(task)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        LocalCluster(
-            n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
-        ) as cluster,
-        Client(cluster),
-    ):
-        for i, rows in enumerate(np.array_split(np.arange(len(train)), 12)):
-            train.iloc[rows].to_parquet(f"{folder}/part-{i:02}.parquet", index=False)
-        for seed in range(seeds):
-            model = ds.ShardedClassifier(time_limit=seconds, random_state=seed)
-            started = time.perf_counter()
-            model.fit(folder, "label")
-            took = time.perf_counter() - started
-            accuracy = model.evaluate(test, "label")["accuracy"]
-            print(
-                f"  seed {seed}: {100 * accuracy:.2f} in {took:.1f} s, "
-                f"{model.history_['epochs']:.1f} epochs, {model.stop_reason_},",
-                ", ".join(f"{name} {s:.1f}" for name, s in model.history_["seconds"].items()),
-                flush=True,
-            )
-            yield accuracy
+    terms = make_union(
+        TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True),
+        TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True),
+    )
+    model = make_pipeline(terms, LinearSVC()).fit(train["text"], train["label"])
+    return model.score(test["text"], test["label"])
 
 
 def nearest_neighbour(task):
@@ -109,24 +158,30 @@ def xgboost_on_time(task, seconds):
 
 
 def read(task):
-    return [pd.read_parquet(TASKS / task / f"{part}.parquet") for part in ("train", "test")]
+    folder = DATA / "tasks" / task
+    return [pd.read_parquet(folder / f"{part}.parquet") for part in ("train", "test")]
+
+
+def arguments(description, tasks):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("tasks", nargs="*", default=tasks, help="names, or absolute paths")
+    parser.add_argument("--seconds", type=float, default=40)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--only", choices=["ours", "peers"])
+    return parser.parse_args()
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", default=["regions", "letter", "adult"])
-    parser.add_argument("--seconds", type=float, default=40)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--only", choices=["ours", "peers"])
-    options = parser.parse_args()
+    options = arguments(__doc__, TASKS)
     for task in options.tasks:
         print(task, flush=True)
         if options.only != "peers":
-            found = 100 * np.array(list(ours(task, options.seconds, options.seeds)))
+            with workers(options.workers):
+                found = 100 * np.array([ours(task, options.seconds, s) for s in options.seeds])
             print(f"  dask-strata: {found.mean():.2f} ({found.min():.2f} to {found.max():.2f})")
-        if options.only != "ours":
-            print(f"  XGBoost: {xgboost_on_time(task, options.seconds)}")
-            print(f"  one nearest neighbour: {100 * nearest_neighbour(task):.2f}", flush=True)
+        for name, result in peers(task, options.seconds) if options.only != "ours" else ():
+            print(f"  {name}: {result}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,18 @@
 """Test error of `ShardedRegressor` with default settings and a time limit, beside LightGBM.
 
-    python benchmarks/regression.py [TASK ...] [--seconds 40] [--seeds 3]
+    python benchmarks/regression.py [TASK ...] [--seconds 40] [--seeds 0 1 2] [--workers 2]
+        [--only ours|peers]
 
 We fit once, from the training rows cut into 12 Parquet files, on two one-thread workers. LightGBM
 fits one model for the mean and one for each quantile, with a learning rate of 0.05 and its other
 defaults, each stopped early on a tenth of the rows. Ratios are ours to LightGBM's.
 """
 
-import argparse
-import tempfile
 import time
 
 import lightgbm
 import numpy as np
-from accuracy import read
-from distributed import Client, LocalCluster
+from accuracy import arguments, as_files, read, workers
 from sklearn.metrics import mean_pinball_loss, root_mean_squared_error
 
 import dask_strata as ds
@@ -31,9 +29,7 @@ def figures(target, means, quantiles, seconds):
 
 
 def ours(train, test, seconds, seed):
-    with tempfile.TemporaryDirectory() as folder:
-        for i, rows in enumerate(np.array_split(np.arange(len(train)), 12)):
-            train.iloc[rows].to_parquet(f"{folder}/part-{i:02}.parquet", index=False)
+    with as_files(train) as folder:
         started = time.perf_counter()
         model = ds.ShardedRegressor(time_limit=seconds, random_state=seed).fit(folder, "label")
         took = time.perf_counter() - started
@@ -67,24 +63,20 @@ def show(title, values):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", default=["houses", "pol"])
-    parser.add_argument("--seconds", type=float, default=40)
-    parser.add_argument("--seeds", type=int, default=3)
-    options = parser.parse_args()
-    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster, Client(cluster):
-        for task in options.tasks:
-            print(task, flush=True)
-            train, test = read(task)
-            found = []
-            for seed in range(options.seeds):
-                found.append(ours(train, test, options.seconds, seed))
-                show(f"seed {seed}", found[-1])
-            mean, peer = np.mean(found, axis=0), boosted(train, test)
-            show("dask-strata", mean)
-            show("LightGBM", peer)
-            show("ratio", (mean / peer)[:4])
+    options = arguments(__doc__, ["houses", "pol"])
+    for task in options.tasks:
+        print(task, flush=True)
+        (train, test), found = read(task), []
+        if options.only != "peers":
+            with workers(options.workers):
+                for seed in options.seeds:
+                    found.append(ours(train, test, options.seconds, seed))
+                    show(f"seed {seed}", found[-1])
+            show("dask-strata", np.mean(found, axis=0))
+        if options.only != "ours":
+            show("LightGBM", peer := boosted(train, test))
+        if not options.only:
+            show("ratio", (np.mean(found, axis=0) / peer)[:4])
 
 
 if __name__ == "__main__":

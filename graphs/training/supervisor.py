@@ -134,7 +134,7 @@ class _Supervisor:
                     self._history["groups_unsplit"] = True
                 self._history["rows"] = {
                     "read": census.read, "unlabelled": census.unlabelled, "training": 0,
-                    "validation": 0,
+                    "validation": 0, "kept": 0,
                 }  # fmt: skip
                 fitted = self._attempts(passes, encoder, census)
         finally:
@@ -265,13 +265,15 @@ class _Supervisor:
             "epochs": last.epochs,
         }
         model = Model(encoder, Snapshot.join([outcome.model for outcome in outcomes]))
+        self._history["rows"]["kept"] = model.n_kept_rows
         return Fitted(model, last.stop_reason, self._history)
 
     def _assignment(
         self, encoder: Encoder, number: int, clock_offset: float, threads: int
     ) -> Assignment:
         gang, folder, plan = self._gang, self._request.folder, self._request.plan
-        moving = recipe.model_bytes(encoder.shape) / _BYTES_A_SECOND
+        n_rows = self._history["rows"]["training"]
+        moving = recipe.model_bytes(encoder.shape, n_rows, len(gang.specs)) / _BYTES_A_SECOND
         handed_over = self._executor.remote or folder is not None
         if self._clock.limit is not None:
             reserve = 0.05 + (moving if handed_over else 0)

@@ -44,6 +44,9 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
     class_weight : "balanced", dict or None, default None
         What each class's rows are weighted by in `fit`, as in scikit-learn. "balanced" gives every
         class the same total weight. A class that a dict does not name has 1.
+    neighbours : bool, default True
+        Whether the model may keep up to 500,000 training rows for a vote of neighbours. It does so
+        only if that helps the validation rows.
 
     Attributes
     ----------
@@ -82,6 +85,7 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         random_state: int | None = 0,
         text_columns: Hashable | Iterable[Hashable] | None = None,
         class_weight: ClassWeight = None,
+        neighbours: bool = True,
     ) -> None:
         self.time_limit = time_limit
         self.max_epochs = max_epochs
@@ -91,6 +95,7 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         self.random_state = random_state
         self.text_columns = text_columns
         self.class_weight = class_weight
+        self.neighbours = neighbours
 
     def fit(
         self,

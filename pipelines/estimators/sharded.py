@@ -53,6 +53,7 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
     checkpoint_dir: storage.PathLike | None
     random_state: int | None
     text_columns: Hashable | Iterable[Hashable] | None = None
+    neighbours: bool = False
     class_sample_rate: float | Literal["auto"] = "auto"
     _is_regression: ClassVar[bool] = False
 
@@ -189,6 +190,7 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
             else checks.whole_number("random_state", seed, 0, 2**63 - 1),
             batch_size=_optional_count(*_setting("batch_size", None), 2**24),
             checkpoint_seconds=checks.number(*_setting("checkpoint_seconds", spacing), 0, math.inf),
+            neighbours=_switch("neighbours", self.neighbours),
         )
         n_shards = _optional_count("n_shards", self.n_shards, _MOST_SHARDS)
         device, budget = run.device_setting(), _spool_budget()
@@ -258,6 +260,12 @@ def _spool_budget() -> int:
 
 def _optional_count(name: str, value: Any, most: int) -> int | None:
     return None if value is None else checks.whole_number(name, value, 1, most)
+
+
+def _switch(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InvalidValueError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
 
 
 def _above_zero(name: str, value: Any, most: float) -> float:

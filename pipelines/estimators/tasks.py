@@ -12,9 +12,11 @@ from dask_strata.pipelines.estimators.regressor import ShardedRegressor, estimat
 Learner = ShardedClassifier | ShardedRegressor
 
 
-def learner_for(task: str, class_weight: Any = None, **settings: Any) -> Learner:
+def learner_for(
+    task: str, class_weight: Any = None, neighbours: bool = True, **settings: Any
+) -> Learner:
     if task == "classification":
-        return ShardedClassifier(class_weight=class_weight, **settings)
+        return ShardedClassifier(class_weight=class_weight, neighbours=neighbours, **settings)
     if class_weight is not None:
         raise InvalidValueError("--class-weight is for classes. For regression, use --weights.")
     return ShardedRegressor(**settings)

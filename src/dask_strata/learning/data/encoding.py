@@ -9,10 +9,11 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.sparse import csr_array, hstack
 
+from dask_strata.columns import types
 from dask_strata.device import array_module, to_host
 from dask_strata.learning.data import vocabulary
 from dask_strata.learning.data.features import CATEGORICAL, TEXT, FeatureLayout, Features
-from dask_strata.learning.data.rows import MISSING_RANK, TOP_RANK, Rows, Shape
+from dask_strata.learning.data.rows import FEW_COLUMNS, MISSING_RANK, TOP_RANK, Rows, Shape
 from dask_strata.learning.data.target import TargetBins, read_target
 from dask_strata.learning.data.text import Terms
 from dask_strata.partition import Partition
@@ -44,7 +45,20 @@ class Encoder:
             len(self.sparse_units) + sum(own.width for own in self.terms),
             bin_means=tuple(self.target.means.tolist()) if self.target else (),
             bin_shares=tuple(self.target.shares.tolist()) if self.target else (),
+            knot_values=self._knot_values(),
         )
+
+    def _knot_values(self) -> NDArray[np.float64] | None:
+        """Each column starts at 0. All are scaled alike, so that no distance overflows."""
+        if not 0 < len(self.scale.names) <= FEW_COLUMNS:
+            return None
+        steps = np.linspace(0, 1, max(2, *self.scale.n_knots))
+        values = np.zeros((len(self.scale.names), len(steps)))
+        for i in np.flatnonzero(self.scale.n_knots):
+            keys, levels, _ = self.scale.runs[i]
+            raw = types.raw_of(keys, self.scale.types[i]) / 4
+            values[i] = np.interp(steps, levels, raw - raw[0])
+        return np.asarray(values / (values.max() or 1))
 
     def encode(self, partition: Partition, layout: FeatureLayout) -> Rows:
         """The partition's rows. If the layout has a label, only those rows that have one."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +15,9 @@ TOP_RANK = 65534
 
 MISSING_RANK = 65535
 """The code of a missing numeric value."""
+
+FEW_COLUMNS = 5
+"""So few numeric columns may be coordinates, with fine borders between the classes."""
 
 UNKNOWN_CLASS = -1
 """The label of a validation or test row whose class was not in the training rows."""
@@ -36,6 +39,8 @@ class Shape:
         The number of sparse features.
     bin_means, bin_shares
         If the classes are the bins of a numeric target, each one's mean and share of the weight.
+    knot_values
+        With at most ``FEW_COLUMNS`` numeric columns, their values at even steps of the code.
     """
 
     n_classes: int
@@ -44,6 +49,7 @@ class Shape:
     n_sparse: int = 0
     bin_means: tuple[float, ...] = ()
     bin_shares: tuple[float, ...] = ()
+    knot_values: NDArray[np.float64] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ A bucket's rows and their order depend only on the parcels, not on when they arr
 they were spooled. The file has no name, so that even a killed process leaves nothing behind.
 """
 
+import io
 import os
 import tempfile
 import threading
@@ -128,6 +129,16 @@ class Spool:
                 "there, or point the Dask setting temporary-directory at a larger disk."
             ) from error
         self._runs.append(starts)
+
+
+def rows_to_bytes(rows: Rows) -> bytes:
+    file = io.BytesIO()
+    _dump(file, rows, np.zeros(0, np.int32))
+    return file.getvalue()
+
+
+def rows_from_bytes(data: bytes) -> Rows:
+    return _load(io.BytesIO(data), 0)[0]
 
 
 def _dump(file: IO[bytes], rows: Rows, origins: Origins) -> None:

@@ -24,7 +24,7 @@ from dask_strata.learning.data.features import FeatureLayout
 from dask_strata.learning.data.one_row import RowEncoder
 from dask_strata.learning.data.rows import Rows
 from dask_strata.learning.model import stored
-from dask_strata.learning.model.snapshot import Snapshot
+from dask_strata.learning.model.snapshot import NEIGHBOURS, Snapshot
 from dask_strata.partition import Partition
 
 if TYPE_CHECKING:
@@ -51,7 +51,13 @@ class Model:
 
     @property
     def embedding_width(self) -> int:
-        return int(self.snapshot.meta["architecture"]["embedding"])
+        architecture = self.snapshot.meta["architecture"]
+        return int(architecture["embedding"] * architecture.get("members", 1))
+
+    @property
+    def n_kept_rows(self) -> int:
+        """How many training rows it holds for a vote of neighbours."""
+        return len(self.snapshot.body.get(f"{NEIGHBOURS}.labels", ()))
 
     def gathered_if_small(self) -> Self:
         """The model with its class weights in memory, unless they are large."""

@@ -17,9 +17,10 @@ from torch import Tensor
 from dask_strata.allocator import reusing_memory
 from dask_strata.learning.data.batches import as_batch
 from dask_strata.learning.data.rows import Rows
-from dask_strata.learning.model.snapshot import Snapshot
+from dask_strata.learning.model.snapshot import NEIGHBOURS, Snapshot
 from dask_strata.learning.model.tally import MetricTally
-from dask_strata.learning.nn.metrics import MetricCounts, Scores
+from dask_strata.learning.nn.metrics import Bonus, MetricCounts, Scores
+from dask_strata.learning.nn.neighbours import Neighbours
 from dask_strata.learning.nn.network import Network
 from dask_strata.learning.runtime.resident import Blocks, keeping
 from dask_strata.learning.runtime.threads import ThreadCount
@@ -55,6 +56,8 @@ class Scorer:
             for name in self._network.sizes
         }
         self._block = 1024 if self._device.type == "cpu" else 16_384
+        settings = model.meta.get(NEIGHBOURS)
+        self._neighbours = settings and Neighbours(settings, model.body, self._device)
 
     @reusing_memory()
     def top_k(self, rows: Rows, k: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
@@ -77,14 +80,16 @@ class Scorer:
                 for start, weights in self._class_weights():
                     for block, embeddings in threads.adjusting(blocks):
                         result[block, start : start + len(weights)] = (embeddings @ weights.T).cpu()
-                for block, _ in threads.adjusting(blocks):
+                for block, embeddings in threads.adjusting(blocks):
+                    if bonus := self._bonus(rows, block, embeddings):
+                        result[block].scatter_add_(1, bonus.classes.cpu(), bonus.amounts.cpu())
                     result[block] = (result[block] / temperature).softmax(1)
         return result.numpy()
 
     @reusing_memory()
     def embeddings(self, rows: Rows) -> NDArray[np.float32]:
         """Return the vectors that are scored against the classes, one a row."""
-        result = torch.empty(len(rows), self._network.architecture.embedding)
+        result = torch.empty(len(rows), self._network.width)
         with self._threads(rows) as threads:
             for block, embeddings in chain.from_iterable(self._embedded(rows, threads)):
                 result[block] = embeddings.cpu()
@@ -116,10 +121,16 @@ class Scorer:
     ) -> Iterator[tuple[slice, Scores]]:
         for blocks in self._embedded(rows, threads):
             scores = [Scores.none(len(embeddings), k, self._device) for _, embeddings in blocks]
+            bonuses = [self._bonus(rows, *block) for block in threads.adjusting(blocks)]
             for start, weights in self._class_weights():
                 for i, (block, embeddings) in enumerate(threads.adjusting(blocks)):
-                    scores[i] = scores[i].including(embeddings, labels[block], weights, start)
+                    scores[i] = scores[i].including(
+                        embeddings, labels[block], weights, start, bonuses[i]
+                    )
             yield from zip((block for block, _ in blocks), scores, strict=True)
+
+    def _bonus(self, rows: Rows, block: slice, embeddings: Tensor) -> Bonus | None:
+        return self._neighbours.bonus(rows.ranks[block], embeddings) if self._neighbours else None
 
     def _embedded(self, rows: Rows, threads: _Threads) -> Iterator[list[tuple[slice, Tensor]]]:
         """Yield blocks of embeddings, as many together as share one reading of the classes."""
@@ -133,7 +144,7 @@ class Scorer:
             yield blocks
 
     def _class_weights(self) -> Blocks:
-        n_bytes = 4 * self._n_classes * self._network.architecture.embedding
+        n_bytes = 4 * self._n_classes * self._network.width
         return keeping(self._model, self._read_class_weights(), n_bytes, self._device)
 
     def _read_class_weights(self) -> Blocks:

@@ -17,6 +17,9 @@ Arrays = Mapping[str, NDArray[Any]]
 TRAINING = "training"
 """A checkpoint is its best model so far, plus a meta key and arrays whose names start so."""
 
+NEIGHBOURS = "neighbours"
+"""A model's meta key for the vote's settings, and the start of its arrays' names."""
+
 
 @dataclass(frozen=True)
 class ClassRange:

@@ -23,6 +23,13 @@ from dask_strata.learning.nn.softmax import chunk_classes
 _MOST_LOSS = -math.log(np.finfo(np.float32).eps)
 
 
+class Bonus(NamedTuple):
+    """For each row, a few classes and what to add to their scores."""
+
+    classes: Tensor
+    amounts: Tensor
+
+
 class Scores(NamedTuple):
     """For each row, over some classes: the log-sum-exp, the label's score and the k best.
 
@@ -52,12 +59,23 @@ class Scores(NamedTuple):
             torch.cat(classes, 1).gather(1, top.indices),
         )
 
-    def including(self, embeddings: Tensor, labels: Tensor, weights: Tensor, start: int) -> Scores:
+    def including(
+        self,
+        embeddings: Tensor,
+        labels: Tensor,
+        weights: Tensor,
+        start: int,
+        bonus: Bonus | None = None,
+    ) -> Scores:
         """Return these scores with more classes, which are numbered from ``start``."""
         merged, k = self, self.best.shape[1]
         chunk = max(k, 4 * chunk_classes(len(embeddings), embeddings.device))
         for low in range(0, len(weights), chunk):
             scores = embeddings @ weights[low : low + chunk].T
+            if bonus:
+                at = bonus.classes - (start + low)
+                valid = at.clamp(0, scores.shape[1] - 1)
+                scores.scatter_add_(1, valid, bonus.amounts * (valid == at))
             at = labels - (start + low)
             valid = at.clamp(0, scores.shape[1] - 1)
             target = scores.gather(1, valid[:, None])[:, 0].masked_fill(valid != at, -math.inf)

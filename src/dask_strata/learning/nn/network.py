@@ -1,8 +1,9 @@
 """The body of the network: encoded rows in, one embedding a row out.
 
 A numeric column is a learned piecewise-linear curve through a table, and a categorical column is a
-row of a table. Sparse entries add rows of a table straight to the first layer. The network holds no
-weights itself, so the same one serves the trained weights, their average and the best so far.
+row of a table. Sparse entries add rows of a table to the first layer, and to the embedding itself,
+which gives them a linear path to the classes. The network holds no weights itself, so the same one
+serves the trained weights, their average and the best so far.
 """
 
 from __future__ import annotations
@@ -25,6 +26,11 @@ Weights = Mapping[str, Tensor]
 _FINE_KNOTS = 128
 
 
+def member_name(member: int, name: str) -> str:
+    """Return what an ensemble calls one member's array."""
+    return f"member{member}.{name}" if member else name
+
+
 class Network:
     """The layers for one shape of data.
 
@@ -32,13 +38,21 @@ class Network:
     ----------
     sizes
         The shape of each array of weights, by name.
+    width
+        The length of an embedding. An ensemble's is its members', side by side.
     """
 
     def __init__(self, shape: Shape, architecture: Architecture, device: torch.device) -> None:
         self.shape, self.architecture, self.device = shape, architecture, device
         knots = torch.tensor(shape.knots, dtype=torch.int64)
         fine = (knots >= _FINE_KNOTS).nonzero()[:, 0] if architecture.waves else knots[:0]
-        self.sizes = _sizes(shape, architecture, n_waves=len(fine) * architecture.waves)
+        self._own_sizes = _sizes(shape, architecture, n_waves=len(fine) * architecture.waves)
+        self.sizes = {
+            member_name(member, name): size
+            for member in range(architecture.members)
+            for name, size in self._own_sizes.items()
+        }
+        self.width = architecture.members * architecture.embedding
         self._fine = fine.to(device)
         self._bins = (knots - 1).clamp(1, architecture.bins).float().to(device)
         cycles = torch.logspace(0, math.log10(architecture.top_cycles), architecture.waves)
@@ -72,6 +86,10 @@ class Network:
                 weights[name] = torch.empty(size).normal_(0, spread, generator=generator)
             else:
                 weights[name] = torch.full(size, 1.0 if name.endswith("gain") else 0.0)
+        if "steps" in weights:
+            # The fewer values a column has, the more it starts as a table of unrelated vectors.
+            roughness = self.architecture.roughness * (7 / self._bins.cpu()) ** 2
+            weights["steps"] *= roughness.clamp(1, self.architecture.roughness)[:, None, None]
         return {name: array.to(self.device) for name, array in weights.items()}
 
     def category_rows(self, batch: Minibatch) -> Tensor:
@@ -94,20 +112,39 @@ class Network:
             )
         return found
 
-    def embed(self, weights: Weights, batch: Minibatch, found: Weights | None = None) -> Tensor:
-        """Return the rows' embeddings. ``found`` is the result of ``look_up``, if at hand."""
-        found = self.look_up(weights, batch) if found is None else found
+    def embed(self, weights: Weights, batch: Minibatch) -> Tensor:
+        """Return the rows' embeddings."""
+        parts = []
+        for member in range(self.architecture.members):
+            own = {name: weights[member_name(member, name)] for name in self._own_sizes}
+            parts.append(self.forward(own, batch, self.look_up(own, batch)))
+        return torch.cat(parts, 1) if parts[1:] else parts[0]
+
+    def forward(
+        self, weights: Weights, batch: Minibatch, found: Weights, masks: Tensor | None = None
+    ) -> Tensor:
+        """Return one member's embeddings, given its ``look_up`` and any dropout masks by layer."""
+        architecture = self.architecture
         columns = self._numeric(weights, batch.cells[:, : len(self.shape.knots)])
         if "categories" in found:
             columns.append(found["categories"].view(len(batch.cells), -1))
         hidden = weights["layer0.bias"].expand(len(batch.cells), -1)
         if columns:
             hidden = self._layer(weights, 0, torch.cat(columns, 1) if columns[1:] else columns[0])
+        # The layers must still serve any other columns in full, so then their input is damped.
+        share = architecture.deep_share or 1.0
+        before, after = (share, 1.0) if columns else (1.0, share)
         if "sparse" in found:
-            hidden = hidden + found["sparse"]
-        for layer in range(self.architecture.depth):
-            hidden = self._layer(weights, layer + 1, functional.silu(_norm(weights, layer, hidden)))
-        return _norm(weights, self.architecture.depth, hidden)
+            hidden = hidden.add(found["sparse"], alpha=before * architecture.sparse_scale)
+        for layer in range(architecture.depth):
+            active = functional.silu(_norm(weights, layer, hidden))
+            active = active if masks is None else active * masks[layer]
+            hidden = self._layer(weights, layer + 1, active)
+        deep = _norm(weights, architecture.depth, hidden)
+        if architecture.deep_share is None:
+            return deep
+        linear = found["sparse"][:, : architecture.embedding]
+        return after * deep + architecture.sparse_scale * linear
 
     def _numeric(self, weights: Weights, ranks: Tensor) -> list[Tensor]:
         if not self.shape.knots:

@@ -14,10 +14,10 @@ from dask_strata.learning.runtime.group import Group
 _MANY_ENTRIES = 64
 
 
-def thinned(bags: Bags, seed: int) -> Bags:
-    """Zero a random half of each long row's entries, so that no few of them are learnt by heart."""
+def thinned(bags: Bags, seed: int, share: float = 0.5) -> Bags:
+    """Keep a random share of each long row's entries, so that no few are learnt by heart."""
     lengths = bags.offsets.diff()
-    shares = torch.where(lengths >= _MANY_ENTRIES, 0.5, 1.0).repeat_interleave(lengths)
+    shares = torch.where(lengths >= _MANY_ENTRIES, share, 1.0).repeat_interleave(lengths)
     kept = torch.bernoulli(shares, generator=torch.Generator(shares.device).manual_seed(seed))
     return bags._replace(values=bags.values * kept / shares)
 

@@ -50,6 +50,26 @@ class Group:
         """Return every rank's tensor, stacked along a new first axis."""
         return self.swap(mine.expand(self.size, *mine.shape))
 
+    def gather_first(self, mine: Tensor, n_ranks: int) -> Tensor:
+        """Like ``gather``, but only the first ranks send."""
+        if n_ranks == self.size:
+            return self.gather(mine)
+        sending = int(self.rank < n_ranks)
+        sent = (mine.cpu() if self.on_host else mine).expand(sending * self.size, *mine.shape)
+        received = sent.new_empty(n_ranks, *mine.shape)
+        senders = [int(rank < n_ranks) for rank in range(self.size)]
+        with talking_to_peers():
+            self._backend.alltoall_base(
+                received, sent.contiguous(), senders, [sending] * self.size
+            ).wait()
+        return received.to(mine.device)
+
+    def gather_uneven(self, mine: Tensor) -> list[Tensor]:
+        """Return every rank's tensor. They may differ in length. This waits for the device."""
+        lengths = [int(length) for length in self.pool(len(mine))[0]]
+        padded = torch.cat([mine, mine.new_zeros(max(*lengths, 1) - len(mine), *mine.shape[1:])])
+        return [part[:length] for part, length in zip(self.gather(padded), lengths, strict=True)]
+
     def pool(self, *numbers: float) -> list[list[float]]:
         """Return, for each number, its value on every rank. This waits for the device."""
         if self.size == 1:

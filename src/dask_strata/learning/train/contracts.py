@@ -26,6 +26,8 @@ class TrainingPlan:
         Rows a step over all ranks. None chooses.
     checkpoint_seconds
         The least time between checkpoints. They are spaced further if they prove slow.
+    neighbours
+        Whether the model may keep training rows for a vote of neighbours.
     """
 
     deadline: float | None = None
@@ -34,6 +36,7 @@ class TrainingPlan:
     random_state: int = 0
     batch_size: int | None = None
     checkpoint_seconds: float = 5.0
+    neighbours: bool = True
 
 
 @dataclass(frozen=True)

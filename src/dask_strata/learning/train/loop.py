@@ -14,6 +14,7 @@ from dataclasses import asdict
 from itertools import count
 from typing import Any
 
+import numpy as np
 import torch
 
 from dask_strata.allocator import reusing_memory
@@ -29,11 +30,13 @@ from dask_strata.learning.runtime.group import Group
 from dask_strata.learning.runtime.host import without_denormals
 from dask_strata.learning.runtime.replay import empty_cache, replaying
 from dask_strata.learning.runtime.threads import ThreadCount
+from dask_strata.learning.train.blending import Blending
 from dask_strata.learning.train.budget import WARM_UP_STEPS, Budget, Schedule
 from dask_strata.learning.train.contracts import Hooks, Outcome, Progress, StopReason, TrainingPlan
+from dask_strata.learning.train.ensemble import EnsembleState, PooledRows
 from dask_strata.learning.train.history import History
-from dask_strata.learning.train.recipe import Recipe, choose_recipe, most_epochs
-from dask_strata.learning.train.state import TrainingState
+from dask_strata.learning.train.recipe import Recipe, choose_recipe, is_small, most_epochs
+from dask_strata.learning.train.state import ModelState, TrainingState
 from dask_strata.learning.train.step import Step
 from dask_strata.learning.train.timekeeper import Timekeeper
 from dask_strata.learning.train.validation import Validation
@@ -91,6 +94,17 @@ def train(
     )
 
 
+def _typical_row(rows: Buckets, group: Group) -> tuple[float, float]:
+    """Return the bytes of a row, and the norm of its sparse entries, over a bucket of each rank."""
+    own = [0.0, 0.0, 0.0]
+    if rows.sizes:
+        sample = rows.read(0)
+        values = np.zeros(0) if sample.entries is None else sample.entries.data
+        own = [len(sample), sample.nbytes, float(np.square(values).sum(dtype=float))]
+    n_rows, nbytes, squares = map(sum, group.pool(*own))
+    return nbytes / max(n_rows, 1), math.sqrt(squares / max(n_rows, 1))
+
+
 class _TrainingLoop:
     """One attempt of one worker rank. Building it and `run` are collectives."""
 
@@ -117,6 +131,8 @@ class _TrainingLoop:
         if resume:
             self._recipe = Recipe.from_json(resume.meta[TRAINING]["recipe"])
         else:
+            sampled = shape.n_sparse or is_small(shape, self._n_rows)
+            row_bytes, sparse_length = _typical_row(rows, group) if sampled else (0.0, 0.0)
             self._recipe = choose_recipe(
                 shape,
                 plan,
@@ -124,18 +140,31 @@ class _TrainingLoop:
                 n_ranks=group.size,
                 core_seconds=self._time.left * sum(cores),
                 gpu=group.device.type == "cuda",
+                row_bytes=row_bytes,
+                sparse_length=sparse_length,
             )
+        # The ranks that share this rank's steps, and the seed of their network.
+        sharing, seed = group, plan.random_state
+        if self._recipe.ensemble:
+            sharing, seed = Group(None, group.device), seed + group.rank * 2**63
+            self._rows, sizes = PooledRows(rows, shape, group), [self._n_rows]
         self._layout = EpochLayout.of(sizes, self._recipe.batch_size)
         epochs = plan.max_epochs or most_epochs(self._layout.steps, validated=any(held_out))
         self._most_steps = epochs * self._layout.steps
-        self._network = Network(shape, self._recipe.architecture, group.device)
-        self._state = TrainingState(self._network, self._recipe, group, plan.random_state)
+        self._network = trained = Network(shape, self._recipe.for_ranks(group.size), group.device)
+        if self._recipe.ensemble:
+            trained = Network(shape, self._recipe.architecture, group.device)
+        self._own = TrainingState(trained, self._recipe, sharing, seed)
+        self._state: ModelState = (
+            EnsembleState(self._own, self._network, group) if self._recipe.ensemble else self._own
+        )
         self._validation = Validation(self._network, self._recipe, validation, self._layout, group)
+        self._blending = Blending(self._network, rows, validation, group, wanted=plan.neighbours)
         self._budget = Budget()
         self._steps, self._schedule, self._history = 0, Schedule(self._most_steps), History()
         if resume:
             self._resume(resume)
-        self._step = Step(self._network, self._recipe, self._state, group, self._steps)
+        self._step = Step(trained, self._recipe, self._own, sharing, self._steps)
         self._first_step, self._reported = self._steps, -math.inf
 
     def run(self) -> Outcome:
@@ -154,8 +183,12 @@ class _TrainingLoop:
             self._add_record(final=True)
         if self._history.prefers_latest():
             self._state.forget_best()
+        model = self._state.model(self._network.pack())
+        if not self._time.interrupted and 0 < self._seconds_to_blend() <= 2 * self._time.left:
+            model = self._blending.blended(model, self._state.best)
+            self._time.lap("validation")
         return Outcome(
-            self._state.model(self._network.pack()),
+            model,
             reason,
             self._steps,
             self._steps / self._layout.steps,
@@ -172,8 +205,13 @@ class _TrainingLoop:
             first_step = 0
 
     def _seconds_for_steps(self) -> float:
-        """Return the time left, less what the last validation will take."""
-        return self._time.left - self._validation.seconds(self._budget, self._time)
+        """Return the time left, less what the last validation and the neighbours will take."""
+        validating = self._validation.seconds(self._budget, self._time)
+        return self._time.left - validating - self._seconds_to_blend()
+
+    def _seconds_to_blend(self) -> float:
+        step_seconds, in_all = self._budget.estimate(1) or 0.0, self._time.elapsed + self._time.left
+        return self._blending.seconds(step_seconds, self._layout.steps, in_all)
 
     def _next_window(self) -> int:
         if self._time.interrupted:
@@ -199,13 +237,15 @@ class _TrainingLoop:
             if self._steps % _AVERAGE_EVERY == 0:
                 self._average()
         loss, accuracy = self._step.read_metrics()
+        if self._recipe.ensemble:
+            loss, accuracy = (sum(own) / len(own) for own in self._group.pool(loss, accuracy))
         if not math.isfinite(loss):
             raise DivergedError(
                 f"The training loss became {loss} by step {self._steps}. "
                 "Look for extreme sample weights or sparse values."
             )
         if self._steps == refresh:
-            for shampoo in self._state.matrices.values():
+            for shampoo in self._own.matrices.values():
                 shampoo.refresh()
         self._history.add_steps(n_steps, loss, accuracy, pace * self._recipe.rate)
         stop = self._hooks.should_stop is not None and self._hooks.should_stop()
@@ -253,6 +293,9 @@ class _TrainingLoop:
         self._steps = checkpoint.meta["step"]
         self._history = History(**deepcopy(saved["history"]))
         self._time.elapsed += saved["seconds"]
+        if checkpoint.meta["architecture"].get("members", 1) != self._network.architecture.members:
+            # The best model so far had other members, and cannot be kept or compared.
+            self._history.best_miss, self._history.since_best = None, 0
         self._state.restore(checkpoint, has_best=self._history.best_miss is not None)
         # A fit that is resumed with more epochs gets a schedule that is longer too.
         if saved["most_steps"] == self._most_steps:

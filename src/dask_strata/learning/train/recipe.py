@@ -7,16 +7,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from dask_strata.learning.data.rows import Shape
+from dask_strata.learning.data.rows import FEW_COLUMNS, Shape
 from dask_strata.learning.train.contracts import TrainingPlan
 
 MIN_ROWS_TO_HOLD_OUT = 20
 """Classes with fewer rows need them all, and give none to an automatic validation set."""
 
 _MOST_AVERAGED_WEIGHTS = 4_000_000
+#: A small problem has fewer rows, and at most so many classes.
+_SMALL_ROWS, _SMALL_CLASSES = 50_000, 1024
+#: Fewer rows than this do not repay more layers.
+_DEEP_ROWS = 5_000
+#: Each member holds all the rows, and each rank the weights of all members.
+_MOST_POOLED_BYTES, _MOST_ENSEMBLE_WEIGHTS = 2**25, 2**25
+_MOST_MEMBERS = 8
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,15 @@ class Architecture:
         Sine and cosine pairs of each fine-grained numeric column, and their highest frequency.
     width, depth, embedding
         The hidden layers, and the vector that is scored against the classes.
+    members
+        How many such networks make up the model.
+    roughness
+        How many times larger the first steps of a curve are if its column has few values.
+    sparse_scale
+        What sparse entries are multiplied by, so that rows of any length are learnt at one pace.
+    deep_share
+        What sparse entries' path through the layers is multiplied by, beside their linear path to
+        the classes. None means that there is no linear path.
     """
 
     bins: int
@@ -40,6 +56,10 @@ class Architecture:
     width: int
     depth: int
     embedding: int
+    members: int = 1
+    roughness: float = 1.0
+    sparse_scale: float = 1.0
+    deep_share: float | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +74,10 @@ class Recipe:
         Whether the model is a running average of the weights, which costs a dense update.
     rate, matrix_rate, class_rate
         Peak learning rates: of tables and vectors, the layers' matrices, and the class weights.
+    dropout, kept_entries
+        The share of the hidden units that a step drops, and of a long sparse row that it keeps.
+    most_members
+        Above 1, each worker rank trains a network of its own, and so many of those are the model.
     """
 
     architecture: Architecture
@@ -64,6 +88,17 @@ class Recipe:
     matrix_rate: float = 0.03
     class_rate: float = 0.01
     weight_decay: float = 0.01
+    dropout: float = 0.0
+    kept_entries: float = 0.5
+    most_members: int = 1
+
+    @property
+    def ensemble(self) -> bool:
+        return self.most_members > 1
+
+    def for_ranks(self, n_ranks: int) -> Architecture:
+        """Return the architecture of the model that so many worker ranks train."""
+        return replace(self.architecture, members=min(n_ranks, self.most_members))
 
     @staticmethod
     def from_json(fields: Mapping[str, Any]) -> Recipe:
@@ -77,21 +112,54 @@ def validation_rate(n_rows: int) -> float:
     return min(0.1, 6 / math.sqrt(n_rows), 50_000 / n_rows)
 
 
-def model_bytes(shape: Shape) -> int:
-    """Return the size of the weights that grow with the data, as a CPU recipe has them."""
-    return 4 * _large_weights(shape, _architecture(shape, 1, 128, 64))
+def model_bytes(shape: Shape, n_rows: int = 0, n_ranks: int = 1) -> int:
+    """Return the most that a CPU recipe's weights that grow with the data may take."""
+    size = _large_weights(shape, _architecture(shape, 1, 128, 64))
+    return 4 * size * min(n_ranks, _most_members(shape, n_rows, size))
 
 
 def choose_recipe(
-    shape: Shape, plan: TrainingPlan, *, n_rows: int, n_ranks: int, core_seconds: float, gpu: bool
+    shape: Shape,
+    plan: TrainingPlan,
+    *,
+    n_rows: int,
+    n_ranks: int,
+    core_seconds: float,
+    gpu: bool,
+    row_bytes: float = 0.0,
+    sparse_length: float = 1.0,
 ) -> Recipe:
-    """Return the recipe for ``n_rows`` rows. ``core_seconds`` is infinite with no deadline."""
+    """Return the recipe for ``n_rows`` rows. ``core_seconds`` is infinite with no deadline.
+
+    ``row_bytes`` and ``sparse_length`` are a typical row's size and its sparse entries' norm.
+    """
     width, embedding = 128, 64
     if gpu and n_rows >= 50_000:
         width, embedding = 512, 256 if shape.n_classes > 10_000 else 128
     elif n_rows >= 50_000 and 300 <= core_seconds < math.inf:
         width = 256
     architecture = _architecture(shape, n_rows, width, embedding)
+    small = is_small(shape, n_rows)
+    deep = small and n_rows >= _DEEP_ROWS and not (shape.n_sparse or shape.bin_means)
+    if deep:
+        bins = max(48, min(256, n_rows // 128)) if len(shape.knots) <= 32 else architecture.bins
+        architecture = replace(architecture, bins=bins, depth=4, roughness=20.0)
+    if shape.n_sparse:
+        architecture = replace(
+            architecture,
+            # The linear path's rank is at most the embedding's length.
+            embedding=max(embedding, 128 if 64 < shape.n_classes <= _SMALL_CLASSES else 0),
+            sparse_scale=1.5 / max(sparse_length, 1.5),
+            # With so many features the layers would learn the rows by heart.
+            deep_share=0.03 if 4 * shape.n_sparse > n_rows else 1.0,
+        )
+    large_weights = _large_weights(shape, architecture)
+    most_members = 1
+    # A batch size that is given counts the rows of all ranks, so they share their steps.
+    if n_ranks > 1 and not (gpu or plan.batch_size) and n_rows * row_bytes <= _MOST_POOLED_BYTES:
+        most_members = _most_members(shape, n_rows, large_weights)
+    if most_members > 1:
+        core_seconds, n_ranks = core_seconds / n_ranks, 1
     sample_rate = _sample_rate(shape.n_classes, plan, gpu)
     largest = 4096
     if not gpu:
@@ -103,9 +171,23 @@ def choose_recipe(
         architecture,
         batch_size=plan.batch_size or _batch_size(n_rows, plan.max_epochs, largest),
         sample_rate=sample_rate,
-        averaged=_large_weights(shape, architecture) <= _MOST_AVERAGED_WEIGHTS,
+        averaged=large_weights <= _MOST_AVERAGED_WEIGHTS,
+        matrix_rate=0.02 if deep else 0.03,
         class_rate=0.02 if many_classes else 0.01,
+        dropout=0.04 if deep and not gpu else 0.0,
+        kept_entries=0.3,
+        most_members=most_members,
     )
+
+
+def is_small(shape: Shape, n_rows: int) -> bool:
+    """Say whether a step of this problem is too short to share among worker ranks."""
+    return n_rows < _SMALL_ROWS and shape.n_classes <= _SMALL_CLASSES
+
+
+def _most_members(shape: Shape, n_rows: int, large_weights: int) -> int:
+    room = max(1, _MOST_ENSEMBLE_WEIGHTS // large_weights)
+    return min(_MOST_MEMBERS, room) if is_small(shape, n_rows) else 1
 
 
 def most_epochs(steps_per_epoch: int, *, validated: bool) -> int:
@@ -118,7 +200,7 @@ def _architecture(shape: Shape, n_rows: int, width: int, embedding: int) -> Arch
     # The more classes share a few columns, the finer the borders between them.
     top_cycles = min(5 * math.sqrt(shape.n_classes), math.sqrt(n_rows))
     # Waves help to learn an amount over a map, but on few rows they mostly learn its noise.
-    wavy = len(shape.knots) <= 5 and not (shape.bin_means and n_rows < 20_000)
+    wavy = len(shape.knots) <= FEW_COLUMNS and not (shape.bin_means and n_rows < 20_000)
     return Architecture(
         bins=48 if n_columns <= 512 else 4,
         feature_width=8 if n_columns <= 32 else 4 if n_columns <= 128 else 1,

@@ -5,6 +5,7 @@ are changed in place and never replaced, because a CUDA graph remembers their ad
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,7 +27,89 @@ CLASSES = "classes"
 _MOST_DENSE_CODES = 8192
 
 
-class TrainingState:
+class ModelState(ABC):
+    """One rank's piece of the model: the latest, the best so far, and their snapshots.
+
+    Attributes
+    ----------
+    start, stop
+        This rank's classes.
+    checkpoint_bytes
+        Over all ranks. It follows from the shape alone, so that they agree on it.
+    """
+
+    checkpoint_bytes: int
+
+    def __init__(self, network: Network, group: Group) -> None:
+        self.start, self.stop = shard_range(network.shape.n_classes, group.size, group.rank)
+        self._leads = group.rank == 0
+        self._best: dict[str, Tensor] | None = None
+
+    @property
+    @abstractmethod
+    def latest(self) -> Weights:
+        """The model as it stands: the running average, where one is kept."""
+
+    @abstractmethod
+    def average(self, share: float) -> None:
+        """Move the running average this share of the way to the weights."""
+
+    @abstractmethod
+    def training_arrays(self) -> dict[str, Tensor]:
+        """Return what a checkpoint holds besides the best model."""
+
+    @property
+    def best(self) -> Weights:
+        return self._best or self.latest
+
+    def keep_as_best(self) -> None:
+        if self._best is None:
+            self._best = _copy(self.latest)
+        else:
+            copy_each([*self._best.values()], [*self.latest.values()])
+
+    def forget_best(self) -> None:
+        self._best = None
+
+    def model(self, meta: Mapping[str, Any]) -> Snapshot:
+        """Return this rank's piece of the best model. Training must be over: it shares memory."""
+        return self._piece(meta, self.best, copy=False)
+
+    def checkpoint(self, meta: Mapping[str, Any]) -> Snapshot:
+        """Return a copy of this rank's piece of everything."""
+        return self._piece(meta, {**self.best, **self.training_arrays()}, copy=True)
+
+    def restore(self, checkpoint: Snapshot, *, has_best: bool) -> None:
+        """Take up a checkpoint that any number of shards wrote."""
+        if has_best:
+            self.keep_as_best()
+        self._fill({**(self._best or {}), **self.training_arrays()}, checkpoint)
+
+    def _fill(self, arrays: Weights, checkpoint: Snapshot) -> None:
+        by_class = {name: array for name, array in arrays.items() if name.endswith(CLASSES)}
+        for name in arrays.keys() - by_class.keys():
+            arrays[name].copy_(torch.tensor(checkpoint.body[name]))
+        for part in checkpoint.ranges:
+            low, high = max(self.start, part.start), min(self.stop, part.stop)
+            for name, array in by_class.items() if low < high else ():
+                stored = part.arrays[name][low - part.start : high - part.start]
+                array[low - self.start : high - self.start] = torch.tensor(stored)
+
+    def _stores(self, name: str) -> bool:
+        return self._leads or name.endswith(CLASSES)
+
+    def _piece(self, meta: Mapping[str, Any], arrays: Weights, *, copy: bool) -> Snapshot:
+        held = {
+            name: array.to("cpu", copy=copy).numpy()
+            for name, array in arrays.items()
+            if self._stores(name)
+        }
+        by_class = {name: held.pop(name) for name in list(held) if name.endswith(CLASSES)}
+        ranges = [ClassRange(self.start, self.stop, by_class)] if self.start < self.stop else []
+        return Snapshot(meta, held, ranges)
+
+
+class TrainingState(ModelState):
     """One rank's weights.
 
     Attributes
@@ -45,8 +128,7 @@ class TrainingState:
     """
 
     def __init__(self, network: Network, recipe: Recipe, group: Group, seed: int) -> None:
-        self.start, self.stop = shard_range(network.shape.n_classes, group.size, group.rank)
-        self._leads = group.rank == 0
+        super().__init__(network, group)
         self.weights = network.initial_weights(_generator(torch.device("cpu"), seed))
         classes = torch.empty(
             self.stop - self.start + 1, recipe.architecture.embedding, device=network.device
@@ -71,54 +153,19 @@ class TrainingState:
         self.appearances = torch.zeros(len(classes), dtype=torch.int32, device=network.device)
 
         self._average = _copy(self.weights) if recipe.averaged else None
-        self._best: dict[str, Tensor] | None = None
-        # From the shape alone, so that all ranks agree on it.
         n_weights = sum(map(math.prod, network.sizes.values()))
         n_weights += network.shape.n_classes * recipe.architecture.embedding
-        self.checkpoint_bytes: int = 4 * n_weights * (5 if recipe.averaged else 4)
+        self.checkpoint_bytes = 4 * n_weights * (5 if recipe.averaged else 4)
 
     @property
     def latest(self) -> Weights:
-        """The model as it stands: the running average, where one is kept."""
         return self._average or self.weights
 
     def average(self, share: float) -> None:
-        """Move the running average this share of the way to the weights."""
         if self._average:
             lerp_each([*self._average.values()], [*self.weights.values()], share)
 
-    def keep_as_best(self) -> None:
-        if self._best is None:
-            self._best = _copy(self.latest)
-        else:
-            copy_each([*self._best.values()], [*self.latest.values()])
-
-    def forget_best(self) -> None:
-        self._best = None
-
-    def model(self, meta: Mapping[str, Any]) -> Snapshot:
-        """Return this rank's piece of the best model. Training must be over: it shares memory."""
-        return self._piece(meta, self._best or self.latest, copy=False)
-
-    def checkpoint(self, meta: Mapping[str, Any]) -> Snapshot:
-        """Return a copy of this rank's piece of everything."""
-        return self._piece(meta, {**(self._best or self.latest), **self._training()}, copy=True)
-
-    def restore(self, checkpoint: Snapshot, *, has_best: bool) -> None:
-        """Take up a checkpoint that any number of shards wrote."""
-        if has_best:
-            self.keep_as_best()
-        arrays = {**(self._best or {}), **self._training()}
-        by_class = {name: array for name, array in arrays.items() if name.endswith(CLASSES)}
-        for name in arrays.keys() - by_class.keys():
-            arrays[name].copy_(torch.tensor(checkpoint.body[name]))
-        for part in checkpoint.ranges:
-            low, high = max(self.start, part.start), min(self.stop, part.stop)
-            for name, array in by_class.items() if low < high else ():
-                stored = part.arrays[name][low - part.start : high - part.start]
-                array[low - self.start : high - self.start] = torch.tensor(stored)
-
-    def _training(self) -> dict[str, Tensor]:
+    def training_arrays(self) -> dict[str, Tensor]:
         arrays = {f"average.{name}": array for name, array in (self._average or {}).items()}
         arrays[f"appearances.{CLASSES}"] = self.appearances[:-1]
         for name, trained in {"vectors": self.vectors, **self.tables}.items():
@@ -128,16 +175,6 @@ class TrainingState:
             parts = {"weights": self.weights[name], **shampoo.parts()}
             arrays |= {f"{part}.{name}": array for part, array in parts.items()}
         return {f"{TRAINING}.{name}": array for name, array in arrays.items()}
-
-    def _piece(self, meta: Mapping[str, Any], arrays: Weights, *, copy: bool) -> Snapshot:
-        held = {
-            name: array.to("cpu", copy=copy).numpy()
-            for name, array in arrays.items()
-            if self._leads or name.endswith(CLASSES)
-        }
-        by_class = {name: held.pop(name) for name in list(held) if name.endswith(CLASSES)}
-        ranges = [ClassRange(self.start, self.stop, by_class)] if self.start < self.stop else []
-        return Snapshot(meta, held, ranges)
 
 
 def _copy(weights: Weights) -> dict[str, Tensor]:

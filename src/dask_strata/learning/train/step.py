@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dask_strata.learning.data.batches import Minibatch
+from dask_strata.learning.nn.dropout import Dropout
 from dask_strata.learning.nn.fused_softmax import choose_softmax
 from dask_strata.learning.nn.network import Network
 from dask_strata.learning.nn.optimiser import AdamW
@@ -58,6 +59,9 @@ class Step:
         self._count = torch.full((), steps_done, device=device)
         self._sums = torch.zeros(3, device=device)
         self._adamw = AdamW(recipe.weight_decay, device)
+        self._dropout = None
+        if recipe.dropout and not self.fixed_shape:
+            self._dropout = Dropout(recipe.architecture, recipe.dropout)
         self._leaves = {name: array.detach() for name, array in state.weights.items()}
         for name in state.dense:
             self._leaves[name].requires_grad_()
@@ -73,13 +77,16 @@ class Step:
         self._count += 1
         self._adamw.step.copy_(self._count)
         if batch.bags is not None:
-            batch = batch._replace(bags=thinned(batch.bags, seed=int(self._count)))
+            batch = batch._replace(
+                bags=thinned(batch.bags, int(self._count), self._recipe.kept_entries)
+            )
         found = self._network.look_up(self._leaves, batch)
         read = {name: found[name].requires_grad_() for name in found if name in self._state.tables}
+        masks = self._dropout.masks(len(batch.cells), int(self._count)) if self._dropout else None
         device_type = self._network.device.type
         # A CUDA graph cannot record autocast's cache of converted weights.
         with torch.autocast(device_type, torch.bfloat16, enabled=self.half, cache_enabled=False):
-            embeddings = self._network.embed(self._leaves, batch, found).float()
+            embeddings = self._network.forward(self._leaves, batch, found, masks).float()
         pull = self._train_classes(*gather_rows(embeddings.detach(), batch, self._group))
         dense = [self._leaves[name] for name in self._state.dense]
         gradients = torch.autograd.grad(embeddings, [*dense, *read.values()], pull)

@@ -19,7 +19,7 @@ from dask_strata.learning.runtime.group import Group
 from dask_strata.learning.runtime.threads import ThreadCount
 from dask_strata.learning.train.budget import Budget
 from dask_strata.learning.train.recipe import Recipe
-from dask_strata.learning.train.state import CLASSES, TrainingState
+from dask_strata.learning.train.state import CLASSES, ModelState
 from dask_strata.learning.train.step import gather_rows
 from dask_strata.learning.train.timekeeper import Timekeeper
 
@@ -55,7 +55,7 @@ class Validation:
         return clock.latest.get("validation", guess)
 
     def count(
-        self, state: TrainingState, budget: Budget, clock: Timekeeper, threads: ThreadCount
+        self, state: ModelState, budget: Budget, clock: Timekeeper, threads: ThreadCount
     ) -> MetricCounts | OrderedCounts | None:
         """Validate the latest model, unless there are no rows or there is no time."""
         n_batches = self._affordable(budget, clock)
