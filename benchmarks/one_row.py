@@ -2,8 +2,8 @@
 
     python benchmarks/one_row.py [TASK ...]
 
-Each figure is the median of 300 calls on different test rows. Models are fitted briefly, since
-their size does not depend on how long they train. LightGBM has its default 100 rounds.
+Each figure is the median of 300 calls on different test rows. Our models are fitted briefly on all
+training rows by two ranks, so they are ensembles and may keep rows. LightGBM has its default 100 rounds.
 """
 
 import argparse
@@ -30,17 +30,20 @@ def main():
     parser.add_argument("tasks", nargs="*", default=["letter", "adult", "houses"])
     for task in parser.parse_args().tasks:
         train, test = read(task)
-        train, rows = train.sample(4000, random_state=0), test.drop(columns="label")
+        rows = test.drop(columns="label")
         numeric = train["label"].dtype.kind == "f"
         estimator = ds.ShardedRegressor if numeric else ds.ShardedClassifier
-        model = estimator(time_limit=None, max_epochs=1).fit(train, "label")
+        model = estimator(time_limit=None, max_epochs=2, n_shards=2).fit(train, "label")
         ours = milliseconds(model.predict, rows)
 
         kinds = dict.fromkeys(rows.select_dtypes(exclude="number"), "category")
         peer = (lightgbm.LGBMRegressor if numeric else lightgbm.LGBMClassifier)(verbose=-1)
         peer.fit(train.drop(columns="label").astype(kinds), train["label"])
         theirs = milliseconds(peer.predict, rows.astype(kinds))
-        print(f"{task}: {ours:.2f} ms, LightGBM {theirs:.2f} ms, ratio {ours / theirs:.2f}")
+        print(
+            f"{task}, {model.history_['rows']['kept']:,} rows kept: {ours:.2f} ms,",
+            f"LightGBM {theirs:.2f} ms, ratio {ours / theirs:.2f}",
+        )
 
 
 if __name__ == "__main__":

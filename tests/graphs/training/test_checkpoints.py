@@ -105,3 +105,11 @@ def test_a_checkpoint_of_format_1_resumes_and_says_what_it_cannot_know(tmp_path,
     assert model.history_["resumed_from"] == 1
     assert model.score(blobs(300, seed=1), "label") > 0.95
     assert "does not say which rows it held out" in caplog.text
+
+
+def test_a_checkpoint_of_format_4_resumes_its_ensemble(tmp_path):
+    folder = shutil.copytree(FIXTURE.with_name("checkpoint-ensemble-4"), tmp_path / "fit")
+    model = fit(folder, blobs(600), 1, max_epochs=3, n_shards=2)
+    assert model.history_["resumed_from"]
+    assert model.embed(blobs(9)).shape == (9, 2 * 4)
+    assert model.score(blobs(300, seed=1), "label") > 0.95

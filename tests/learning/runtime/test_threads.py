@@ -83,13 +83,13 @@ def test_busy_processes_on_every_core_leave_one_thread():
 
 
 def test_a_fit_and_a_prediction_change_no_other_threads_count(monkeypatch):
-    seen, embed = set(), Network.embed
+    seen, forward = set(), Network.forward
 
     def noting(*args):
         seen.add((torch.get_num_threads(), in_new_thread(torch.get_num_threads)))
-        return embed(*args)
+        return forward(*args)
 
-    monkeypatch.setattr(Network, "embed", noting)
+    monkeypatch.setattr(Network, "forward", noting)
     data = blobs(100)
     model = ShardedClassifier(time_limit=None, max_epochs=1).fit(data, "label")
     assert seen == {(1, 3)}

@@ -26,7 +26,7 @@ from dask_strata.pipelines.estimators.classifier import prediction_frame
 
 TRAIN = blobs(700, 7)
 TEST = blobs(140, 7, seed=1).sample(frac=1, random_state=0)
-FIXTURE = Path(__file__).parents[2] / "fixtures" / "classifier-v1"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 
 def quick(**settings):
@@ -66,7 +66,7 @@ def test_rows_without_a_label_are_counted_and_reported():
     with pytest.warns(UserWarning, match="70 of 700 rows have no label"):
         fitted = quick().fit(frame, "label", validation=0)
     assert fitted.history_["rows"] == {
-        "read": 700, "unlabelled": 70, "training": 630, "validation": 0,
+        "read": 700, "unlabelled": 70, "training": 630, "validation": 0, "kept": 0,
     }  # fmt: skip
     with pytest.warns(UserWarning, match="70 of 700 rows have no label"):
         assert fitted.evaluate(frame, "label") == fitted.evaluate(frame.dropna(), "label")
@@ -214,8 +214,7 @@ def test_two_gene_panels_predict_a_third_about_as_well_as_logistic_regression(sh
     both = anndata.concat(known, join="outer")[:, third.var_names]
     peer = LogisticRegression(max_iter=300).fit(both.X, both.obs.cell_type)
     fitted = quick(max_epochs=None).fit(paths[:2], "cell_type")
-    # The margin is three standard errors of an accuracy over 250 cells.
-    assert fitted.score(paths[2], "cell_type") > peer.score(third.X, third.obs.cell_type) - 0.07
+    assert fitted.score(paths[2], "cell_type") > peer.score(third.X, third.obs.cell_type) - 0.05
     assert fitted.score(paths[1], "cell_type") > 0.7
 
 
@@ -327,9 +326,10 @@ def test_saving_keeps_everything_and_damage_is_found(model, tmp_path):
         ShardedClassifier.load(path)
 
 
-def test_a_model_of_format_1_still_predicts_the_same():
-    expected = json.loads(FIXTURE.with_suffix(".json").read_text())
-    loaded = ShardedClassifier.load(FIXTURE)
+@pytest.mark.parametrize("name", ["classifier-v1", "classifier-3-columns", "classifier-3-text"])
+def test_a_stored_model_still_predicts_the_same(name):
+    expected = json.loads((FIXTURES / f"{name}.json").read_text())
+    loaded = ShardedClassifier.load(FIXTURES / name)
     assert loaded.classes_.tolist() == expected["classes"]
     found = loaded.predict_proba(pd.DataFrame(expected["rows"]))
     np.testing.assert_allclose(found, expected["probabilities"], atol=1e-4)

@@ -20,7 +20,7 @@ from dask_strata.learning.model import stored
 from dask_strata.learning.model.snapshot import Snapshot
 
 KIND = "classifier checkpoint"
-VERSION = 3
+VERSION = 4
 _MODEL = "model"
 _CHECKPOINT = re.compile(r"checkpoint-([0-9a-f]{16})-(\d+)")
 

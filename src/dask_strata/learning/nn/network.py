@@ -86,7 +86,7 @@ class Network:
                 weights[name] = torch.empty(size).normal_(0, spread, generator=generator)
             else:
                 weights[name] = torch.full(size, 1.0 if name.endswith("gain") else 0.0)
-        if "steps" in weights:
+        if "steps" in weights and self.architecture.roughness > 1:
             # The fewer values a column has, the more it starts as a table of unrelated vectors.
             roughness = self.architecture.roughness * (7 / self._bins.cpu()) ** 2
             weights["steps"] *= roughness.clamp(1, self.architecture.roughness)[:, None, None]
