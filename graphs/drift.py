@@ -74,7 +74,7 @@ def _leaf(partition: Partition, watched: Watched) -> DataProfile:
     summary = summarise(
         partition, names[: len(declared)], declared, watched.eps, weights=weights,
         nonzero=watched.nonzero,
-    )  # fmt: skip
+    ).on_host()  # fmt: skip
     return DataProfile(summary, Inventory.of(partition, names, summary, watched.n_keys, weights))
 
 

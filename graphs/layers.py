@@ -74,16 +74,23 @@ def then(layer: Layer, stage: str, function: Callable[..., Any], *args: Any) -> 
 
 
 def tree(
-    layer: Layer, stage: str, combine: Callable[..., Any], *args: Any, fan_in: int = FAN_IN
+    layer: Layer,
+    stage: str,
+    combine: Callable[..., Any],
+    *args: Any,
+    fan_in: int = FAN_IN,
+    root: Callable[..., Any] | None = None,
 ) -> Layer:
     """Reduce `layer` to one result by `combine(neighbouring results, *args)`, a layer a level.
 
     The shape depends only on the number of results, and no level waits for all of the one below.
+    `root` takes the place of `combine` in the last level.
     """
     number = 0
     while number == 0 or layer.size > 1:
         number += 1
-        layer = level(layer, f"{stage}_L{number}", combine, *args, fan_in=fan_in)
+        function = root if root and layer.size <= fan_in else combine
+        layer = level(layer, f"{stage}_L{number}", function, *args, fan_in=fan_in)
     return layer
 
 

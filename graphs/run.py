@@ -100,7 +100,12 @@ def device_setting() -> str:
 def task_device(setting: str, *, data_on_gpu: bool = False) -> device.Device:
     """The device of the calling task. The client's `setting` overrides the worker's own."""
     setting = device_setting() if setting == "auto" else setting
-    return device.choose(setting, gpu_at_hand=data_on_gpu or _on_cuda_worker())
+    chosen = device.choose(setting, gpu_at_hand=data_on_gpu or _on_cuda_worker())
+    if chosen == "cuda" and "dask_cuda" in sys.modules:
+        from dask_strata.graphs.spilling import declare_results
+
+        declare_results()
+    return chosen
 
 
 def _on_cuda_worker() -> bool:

@@ -1,6 +1,6 @@
 """The graph of a sketch: one leaf a partition, and then a tree of merges."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -55,4 +55,8 @@ def summary_graph(data: Weighted, eps: float, *, nonzero: bool = False) -> Layer
     leaves = data.feed.map(
         "sketch_leaf", _leaf, names, declared, data.weights, eps, nonzero, in_order=True
     )
-    return tree(leaves, "sketch_merge", combine)
+    return tree(leaves, "sketch_merge", combine, root=_root)
+
+
+def _root(summaries: Sequence[TableSummary]) -> TableSummary:
+    return combine(summaries).on_host()

@@ -1,6 +1,9 @@
+import shutil
 from pathlib import Path
 
+import cupy_on_cpu
 import pytest
+from cuda_on_cpu import Emulator
 from hypothesis import HealthCheck, settings
 
 from dask_strata.device import cuda_problem
@@ -30,6 +33,23 @@ def pytest_collection_modifyitems(items):
 def compiled_kernels():
     """Fill Numba's disk cache, so that no worker compiles against a test's deadline."""
     compile_kernels()
+
+
+@pytest.fixture(scope="session")
+def emulator(tmp_path_factory):
+    if not shutil.which("g++"):
+        pytest.skip("running the CUDA kernels on the CPU needs g++")
+    if not cuda_problem():
+        pytest.skip("there is a real GPU, whose arrays Dask would confuse with the stand-in's")
+    return Emulator(tmp_path_factory.mktemp("cuda_on_cpu"))
+
+
+@pytest.fixture
+def stand_in(emulator):
+    """CuPy's stand-in, which is this process's CuPy for one test."""
+    cupy_on_cpu.install(emulator)
+    yield cupy_on_cpu.cupy
+    cupy_on_cpu.uninstall()
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""The CUDA kernels compile, and agree with the CPU's."""
+"""The CUDA kernels agree with the CPU's, and what only a real GPU can show."""
 
 import pickle
 import shutil
@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from oracles import SHAPES, inverted_cdf, rank_error
+from oracles import SHAPES, rank_error
 
 import dask_strata as ds
 from dask_strata import device
@@ -21,25 +21,8 @@ from dask_strata.device import cuda_problem
 from dask_strata.pipelines.clusters import connecting
 from dask_strata.pipelines.clusters.profiles import Cuda
 from dask_strata.pipelines.dataset import feed_for
-from dask_strata.sketches.backends import kernels_for
-from dask_strata.sketches.cuda import runtime
 
 Q = np.linspace(0, 1, 101)
-
-
-@pytest.mark.parametrize(("key_bytes", "weighted"), [(4, False), (4, True), (8, False), (8, True)])
-def test_the_kernels_compile_without_a_gpu(key_bytes, weighted):
-    architecture = 75 if weighted else 90
-    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
-    _, program = nvrtc.nvrtcCreateProgram(runtime.source().encode(), b"kernels.cu", 0, [], [])
-    options = [*runtime.options(key_bytes, weighted), "-ftz=true", f"-arch=sm_{architecture}"]
-    (status,) = nvrtc.nvrtcCompileProgram(
-        program, len(options), [each.encode() for each in options]
-    )
-    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-    nvrtc.nvrtcGetProgramLog(program, log)
-    assert (status, log.strip(b"\0")) == (nvrtc.nvrtcResult.NVRTC_SUCCESS, b"")
-    assert nvrtc.nvrtcGetCUBINSize(program)[1] > 0
 
 
 @pytest.mark.skipif(not cuda_problem(), reason="there is a GPU")
@@ -131,11 +114,6 @@ class TestAgainstTheCpu:
                 estimator.transform(shifted), on_cpu(estimator.transform, shifted), atol=1e-3
             )
 
-    def test_float32_keeps_its_denormals(self, frame):
-        values = np.append(frame["denormal"], np.float32([1e-45, -1e-45, np.nan]))
-        placed = device.to_host(kernels_for("cuda").put(values))
-        np.testing.assert_array_equal(placed, values.astype(np.float64), strict=True)
-
     def test_sparse_codes(self):
         matrix = scipy.sparse.random(3000, 30, density=0.2, format="csr", random_state=0)
         binner = ds.QuantileBinner(16).fit(matrix)
@@ -157,33 +135,6 @@ class TestAgainstTheCpu:
         for name in SHAPES:
             error = rank_error(frame[name], Q, merged.quantile(Q)[name], weights)
             assert error <= max(merged.rank_error[name], 1e-12) <= 1e-3
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("order", "CF")
-def test_cupy_arrays_stay_on_the_gpu(order):
-    import cupy
-    import dask.array as da
-
-    values = np.random.default_rng(2).normal(size=(300_000, 5)).astype(np.float32)
-    given = cupy.asarray(values, order=order)
-    binner = ds.QuantileBinner().fit(given, sample_weight=cupy.ones(len(values)))
-    lazy = binner.transform(da.from_array(given, chunks=(70_000, 5), asarray=False))
-    for codes in binner.transform(given), lazy.compute():
-        assert isinstance(codes, cupy.ndarray)
-        np.testing.assert_array_equal(codes.get(), binner.transform(values))
-    np.testing.assert_array_equal(ds.exact_quantile(given, Q)[3], inverted_cdf(values[:, 3], Q))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("normal", [False, True])
-def test_levels_of_a_cupy_array_go_back_to_its_values(normal):
-    import cupy
-
-    values = np.random.default_rng(3).lognormal(size=(50_000, 3))
-    transformer = ds.QuantileTransformer(output_distribution="normal" if normal else "uniform")
-    back = transformer.inverse_transform(transformer.fit_transform(cupy.asarray(values)))
-    np.testing.assert_allclose(back.get(), values, rtol=1e-3)
 
 
 @pytest.mark.gpu

@@ -1,11 +1,14 @@
 """Flat arrays that hold a run of items for each column, with offsets to tell the runs apart."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from dask_strata import device
+from dask_strata.extras import require
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -29,7 +32,11 @@ def spans(starts: Ints, lengths: Ints) -> Ints:
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
-    """Column `c` owns the items `offsets[c]:offsets[c + 1]` of every one of `arrays`."""
+    """Column `c` owns the items `offsets[c]:offsets[c + 1]` of every one of `arrays`.
+
+    The offsets are on the host. The arrays may be on a GPU, where only kernels can gather or take
+    runs. They are pickled from the host, and go back to a GPU if the reading process has one.
+    """
 
     offsets: Ints
     arrays: tuple[NDArray[Any], ...]
@@ -107,13 +114,27 @@ class Ragged:
     def __sizeof__(self) -> int:
         return self.offsets.nbytes + sum(array.nbytes for array in self.arrays)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return (_arrived, (self.on_host(),)) if self.on_gpu else super().__reduce_ex__(protocol)
+
+    @property
+    def on_gpu(self) -> bool:
+        return device.on_gpu(self.arrays[0])
+
+    def on_host(self) -> Self:
+        return self.moved(device.to_host) if self.on_gpu else self
+
+    def moved(self, put: Callable[[Any], Any]) -> Self:
+        """The same runs, on the device to which `put` copies."""
+        return type(self)(self.offsets, tuple(map(put, self.arrays)))
+
     @property
     def size(self) -> int:
         return int(self.offsets[-1])
 
     @property
     def lengths(self) -> Ints:
-        return np.diff(self.offsets)
+        return self.offsets[1:] - self.offsets[:-1]
 
     def places(self, columns: Ints) -> Ints:
         """The indices of these columns' items."""
@@ -137,5 +158,11 @@ class Ragged:
         """Each column's first or last item of a flat `array`, or 0 where it has none."""
         filled = self.lengths > 0
         result = np.zeros(len(self), array.dtype)
-        result[filled] = array[(self.offsets[1:] - 1 if last else self.offsets[:-1])[filled]]
+        places = (self.offsets[1:] - 1 if last else self.offsets[:-1])[filled]
+        result[filled] = device.to_host(array[places])
         return result
+
+
+def _arrived(runs: Ragged) -> Ragged:
+    """Back on a GPU, so that the same kernels merge them wherever a task runs."""
+    return runs if device.cuda_problem() else runs.moved(require("cupy").asarray)

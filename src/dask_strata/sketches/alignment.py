@@ -10,8 +10,10 @@ import pandas as pd
 from dask_strata.columns import types, values
 from dask_strata.columns.ragged import Ints, Ragged
 from dask_strata.columns.types import Keys, Types
+from dask_strata.device import array_module, to_host
 from dask_strata.errors import InvalidTypeError
 from dask_strata.partition import name_index
+from dask_strata.sketches.backends import kernels_for
 from dask_strata.sketches.summary import ENTRY_DTYPES, Summary
 from dask_strata.sketches.table import TableSummary
 
@@ -76,10 +78,19 @@ def _spread(summary: TableSummary, names: pd.Index, types_: Types, positions: In
         return summary
     count, missing = np.zeros(len(names), np.int64), np.full(len(names), summary.n_rows, np.int64)
     count[positions], missing[positions] = summary.count, summary.missing
-    entries = Summary.gather(len(names), [(positions, summary.entries)], ENTRY_DTYPES)
+    entries = placed(len(names), [(positions, summary.entries)])
     return replace(
         summary, names=names, types=types_, entries=entries, count=count, missing=missing
     )
+
+
+def placed(n_columns: int, parts: Sequence[tuple[Ints, Summary]]) -> Summary:
+    """The entries of different columns, each part's at its positions."""
+    if len(parts) == 1 and np.array_equal(parts[0][0], np.arange(n_columns)):
+        return parts[0][1]
+    if any(part.on_gpu for _, part in parts):
+        return kernels_for("cuda").gather(n_columns, parts)
+    return Summary.gather(n_columns, parts, ENTRY_DTYPES)
 
 
 def _common_types(names: pd.Index, a: Types, b: Types) -> Types:
@@ -100,9 +111,10 @@ def _common_types(names: pd.Index, a: Types, b: Types) -> Types:
 def _unfit(summary: Typed, wide: Types) -> Iterator[tuple[int, object]]:
     """The columns that have a value which their `wide` type cannot hold, each with one such."""
     for runs, source, target, places in _changes(summary, summary.by_column, wide):
-        places = places[types.changed_by(runs.arrays[0][places], source, target)]
-        owners, first = np.unique(runs.offsets.searchsorted(places, "right") - 1, True)
-        yield from zip(owners, values.decode(runs.arrays[0][places[first]], source), strict=True)
+        keys = to_host(runs.arrays[0][places])
+        changed = types.changed_by(keys, source, target)
+        owners, first = np.unique(runs.offsets.searchsorted(places[changed], "right") - 1, True)
+        yield from zip(owners, values.decode(keys[changed][first], source), strict=True)
 
 
 def _changes(
@@ -124,7 +136,10 @@ def retyped(summary: T, wide: Types) -> T:
             f"Column {summary.names[column]!r} is {summary.types[column]} in some rows, and would "
             f"have to become {wide[column]}, which cannot hold {value}."
         )
-    copies = [runs.with_first(runs.arrays[0].copy()) for runs in summary.by_column]
+    by_column = summary.by_column
+    copies = [runs.with_first(to_host(runs.arrays[0]).copy()) for runs in by_column]
     for runs, source, target, places in _changes(summary, copies, wide):
         runs.arrays[0][places] = types.rekey(runs.arrays[0][places], source, target)
-    return summary.with_keys(wide, [runs.arrays[0] for runs in copies])
+    pairs = zip(by_column, copies, strict=True)
+    keys = [array_module(old.arrays[0]).asarray(new.arrays[0]) for old, new in pairs]
+    return summary.with_keys(wide, keys)

@@ -1,20 +1,34 @@
 """Which kernels serve a device. Each back end is imported on its first use."""
 
+import threading
+from functools import cache
+
 from dask_strata.columns.ragged import Ragged
-from dask_strata.device import Device, on_gpu
+from dask_strata.device import Device
+from dask_strata.sketches import self_check
 from dask_strata.sketches.kernels import Kernels
+
+_checking = threading.Lock()
 
 
 def kernels_for(device: Device) -> Kernels:
+    """A GPU's kernels must pass a short self-check before a process first uses them."""
     if device == "cuda":
         from dask_strata.sketches.cuda.backend import CudaKernels
 
+        with _checking:
+            _check_once(CudaKernels)
         return CudaKernels()
     from dask_strata.sketches.cpu.backend import CpuKernels
 
     return CpuKernels()
 
 
-def kernels_holding(items: Ragged) -> Kernels:
-    """The kernels of the device on which `items` lie."""
-    return kernels_for("cuda" if on_gpu(items.arrays[0]) else "cpu")
+@cache
+def _check_once(backend: type[Kernels]) -> None:
+    self_check.check_kernels(backend(), (self_check.COUNTED,))
+
+
+def kernels_holding(*items: Ragged) -> Kernels:
+    """The GPU's kernels if any of `items` lie there, since they also take those of the host."""
+    return kernels_for("cuda" if any(each.on_gpu for each in items) else "cpu")

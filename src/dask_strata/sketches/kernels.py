@@ -57,6 +57,8 @@ class Kernels(Protocol):
 
     `weights` are None, or float64 for each row as `put` returned them. `values` are each segment's
     keys in any order, and then their positive weights if they have any. A call may reorder them.
+
+    Entries and values come back on this device. Offsets, counts and answers are on the host.
     """
 
     def put(self, array: Any) -> Any:
@@ -70,8 +72,11 @@ class Kernels(Protocol):
     def merge(self, a: Summary, b: Summary) -> Summary:
         """The entries of both summaries' data, with nothing dropped."""
 
-    def prune(self, spent: Summary, precision: Precision) -> Summary:
-        """As few of the entries as `precision` needs. `spent` may be overwritten."""
+    def combine(self, summaries: Sequence[Summary], precision: Precision) -> Summary:
+        """Merge them, and prune to what `precision` needs. A single one may be overwritten."""
+
+    def totals(self, values: Ragged) -> Floats:
+        """Each segment's weight."""
 
     def query(self, summary: Summary, ranks: Floats) -> tuple[Keys, Floats]:
         """For segments by ranks, the best key and the most weight by which it misses, or zeros."""
@@ -104,6 +109,12 @@ class Kernels(Protocol):
         """For each stored value, the number of its column's cuts below it, or -1 if it is missing.
 
         The result is int32, on this device.
+        """
+
+    def levels(self, block: Block, knots: Ragged) -> Any:
+        """Each stored value's level between its column's knots, as `levels.py` defines it.
+
+        The result is float64, on this device, and shaped as the block is.
         """
 
     def tally(self, block: Block, weights: Any, cuts: Ragged, collect: Flags) -> Slots:

@@ -10,13 +10,14 @@ from dask_strata.columns import types
 from dask_strata.columns.blocks import Block, block_at, blocks_of
 from dask_strata.columns.ragged import Flags, Floats, Ints, offsets_of
 from dask_strata.columns.types import Types
-from dask_strata.device import array_module
+from dask_strata.device import array_module, to_host
 from dask_strata.errors import InvalidTypeError, InvalidValueError
 from dask_strata.partition import Partition
+from dask_strata.sketches.alignment import placed
 from dask_strata.sketches.backends import kernels_for
 from dask_strata.sketches.kernels import Kernels
 from dask_strata.sketches.merging import check_totals, precision, rounding_of
-from dask_strata.sketches.summary import ENTRY_DTYPES, Summary
+from dask_strata.sketches.summary import Summary
 from dask_strata.sketches.table import TableSummary
 
 
@@ -31,7 +32,8 @@ def read_weights(partition: Partition, position: int, name: Hashable) -> Any:
     weights = weights.astype(xp.float64, copy=False)
     if block.nulls is not None:
         weights = xp.where(block.nulls, xp.nan, weights)
-    if len(weights) and not 0 <= weights.min() <= weights.max() < np.inf:
+    lowest, highest = to_host(xp.stack([weights.min(), weights.max()])) if len(weights) else (0, 0)
+    if not 0 <= lowest <= highest < np.inf:
         bad = float(weights[~((weights >= 0) & (weights < np.inf))][0])
         raise InvalidValueError(
             f"The weights in column {name!r} must be finite and not negative, but one is "
@@ -53,7 +55,7 @@ def summarise(
     """Summarise the first columns of the partition's schema, which have these names and types.
 
     Columns that are not `wanted` come out as missing. A column that turns out to hold another type
-    than the declared one keeps its own.
+    than the declared one keeps its own. The entries stay on the partition's device.
     """
     kernels, rule = kernels_for(partition.device), precision(eps, 1)
     weights = None if weights is None else kernels.put(weights)
@@ -71,7 +73,7 @@ def summarise(
         found[at[(missing[at] < block.n_rows) | (block.type == types.OTHER)]] = block.type
         parts.append((at, entries))
     summary = TableSummary(
-        names, found, Summary.gather(len(names), parts, ENTRY_DTYPES), count, missing,
+        names, found, placed(len(names), parts), count, missing,
         partition.n_rows, eps, nonzero, leaves=1, weighted=weights is not None,
         rounding=0.0 if weights is None else rounding_of(partition.n_rows, eps),
     )  # fmt: skip

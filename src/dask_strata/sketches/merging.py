@@ -7,7 +7,6 @@ the schedule allows, which rises with every merge and never reaches `eps`.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -65,11 +64,7 @@ def settings_of(summaries: Sequence[Any]) -> dict[str, Any]:
 
 def merged(summaries: Sequence[Summary], rule: Precision) -> Summary:
     """Summaries of the same segments as one, pruned. A single one is overwritten."""
-    kernels = kernels_holding(summaries[0])
-    while len(summaries) > 1:
-        pairs = (summaries[i : i + 2] for i in range(0, len(summaries), 2))
-        summaries = [reduce(kernels.merge, pair) for pair in pairs]
-    return kernels.prune(summaries[0], rule)
+    return kernels_holding(*summaries).combine(summaries, rule)
 
 
 def check_totals(names: pd.Index, *totals: Floats) -> None:

@@ -6,6 +6,7 @@ on it. A *gap* is the next entry's `below` less this one's `upto`. No rank is fu
 its gap from an entry that is proven to serve it.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Self
 
@@ -29,6 +30,14 @@ class Summary(Ragged):
     def total(self) -> Floats:
         """Each segment's weight."""
         return self.ends(self.arrays[2], last=True)
+
+    def weighing(self, total: Floats) -> Self:
+        """Itself, told its `total`, which it would have to wait for if it is on a GPU."""
+        vars(self)["total"] = total
+        return self
+
+    def moved(self, put: Callable[[Any], Any]) -> Self:
+        return super().moved(put).weighing(self.total)
 
     @cached_property
     def widest_gap(self) -> Floats:

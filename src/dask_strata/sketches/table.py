@@ -45,6 +45,14 @@ class TableSummary:
     def __sizeof__(self) -> int:
         return sys.getsizeof(self.entries) + 32 * len(self.count)
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.entries.on_gpu
+
+    def on_host(self) -> Self:
+        """On a GPU, a summary can only be merged. All else needs it here."""
+        return replace(self, entries=self.entries.on_host()) if self.on_gpu else self
+
     def take(self, columns: Ints) -> Self:
         return replace(
             self,

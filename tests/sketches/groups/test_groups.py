@@ -123,7 +123,7 @@ def test_exact_answers_equal_numpy(column, n_groups):
 
 @settings(max_examples=30)
 @given(columns(), st.sampled_from([1, 12]))
-@pytest.mark.usefixtures("tight")
+@pytest.mark.usefixtures("tight", "kernels")
 def test_exact_answers_equal_numpy_in_little_memory(column, n_groups):
     check_exact(column, n_groups)
 

@@ -108,7 +108,7 @@ def survey(
     began = time.monotonic()
     numeric, categorical = features.of_kind(NUMERIC), features.of_kind(CATEGORICAL)
     undeclared = np.full(len(numeric), types.NULL, object)
-    summary = summarise(layout.numeric(partition), numeric, undeclared, _EPS)
+    summary = summarise(layout.numeric(partition), numeric, undeclared, _EPS).on_host()
     categories = [ValueCounts.none()] * len(categorical)
     for place, (codes, values) in layout.categorical(partition, categorical):
         categories[place] = ValueCounts.of(codes, values).commonest(MOST_COUNTED)

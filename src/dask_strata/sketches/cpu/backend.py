@@ -1,6 +1,7 @@
 """The kernel interface on the CPU. One thread sums a block's weights, always in the rows' order."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from dask_strata.sketches.cpu.jit import frozen
 from dask_strata.sketches.cpu.raw import raw_of
 from dask_strata.sketches.cpu.scratch import scratch
 from dask_strata.sketches.kernels import Counted, Dealt, Precision, Runs, Slots
+from dask_strata.sketches.levels import interpolate
 from dask_strata.sketches.summary import ENTRY_DTYPES, Summary
 
 _NO_FLAGS, _NO_WEIGHTS = np.empty(0, bool), np.empty(0)
@@ -61,6 +63,19 @@ class CpuKernels:
         offsets = np.zeros(len(a) + 1, np.int64)
         entries.merge(*map(frozen, (a.offsets, *a.arrays, b.offsets, *b.arrays)), offsets, *room)
         return Summary(offsets, tuple(array[: offsets[-1]] for array in room))
+
+    def combine(self, summaries: Sequence[Summary], precision: Precision) -> Summary:
+        while len(summaries) > 1:
+            pairs = (summaries[i : i + 2] for i in range(0, len(summaries), 2))
+            summaries = [reduce(self.merge, pair) for pair in pairs]
+        return self.prune(summaries[0], precision)
+
+    def totals(self, values: Ragged) -> Floats:
+        total, filled = values.lengths.astype(np.float64), values.lengths > 0
+        if len(values.arrays) > 1:
+            with np.errstate(over="ignore"):
+                total[filled] = np.add.reduceat(values.arrays[1], values.offsets[:-1][filled])
+        return total
 
     def prune(self, spent: Summary, precision: Precision) -> Summary:
         entries.prune(*spent.arrays, spent.offsets, *precision)
@@ -139,6 +154,9 @@ class CpuKernels:
         if nulls is not None:
             slots |= -nulls.view(np.int8)
         return slots
+
+    def levels(self, block: Block, knots: Ragged) -> Any:
+        return interpolate(block, knots, block.shaped(self.search(block, knots)))
 
     def tally(self, block: Block, weights: Any, cuts: Ragged, collect: Flags) -> Slots:
         present, _, _ = _present(block, weights, nonzero=False)

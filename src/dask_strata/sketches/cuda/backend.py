@@ -1,46 +1,118 @@
-"""The kernel interface on the GPU. Weights are summed in fixed point, in whatever order."""
+"""The kernel interface on the GPU. Weights are summed in fixed point, in whatever order.
 
+Arguments may be on either side. Entries and values come back on the GPU, with their offsets on the
+host, and answers and counts come back on the host.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from dask_strata.columns import types
 from dask_strata.columns.blocks import Block
-from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged, offsets_of
-from dask_strata.device import to_host
-from dask_strata.sketches.cpu.backend import CpuKernels
-from dask_strata.sketches.cuda import counting, runtime
-from dask_strata.sketches.cuda.columns import Columns, safe_scale, units_of, widened
-from dask_strata.sketches.kernels import Counted, Precision, Slots
+from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged
+from dask_strata.columns.types import HIGHEST, Keys
+from dask_strata.device import gpu_memory_advice
+from dask_strata.sketches.cuda import counting, entries, grouping, runtime
+from dask_strata.sketches.cuda.columns import N_MISSING, N_SKIPPED, Columns
+from dask_strata.sketches.kernels import Counted, Dealt, Precision, Runs, Slots
+from dask_strata.sketches.summary import Summary
+
+_EVERYTHING = Precision(0.0, HIGHEST, HIGHEST)
+#: As in values.cu.
+_UNIT_BITS = 60
+_ADVICE = (
+    "Lower partition_size in open_dataset, or use the cuda profile with a lower "
+    "device_memory_limit, so that Dask spills what waits to be merged."
+)
 
 
-class CudaKernels(CpuKernels):
-    """Entries go to the host once they are counted, where the CPU's kernels take over."""
-
+class CudaKernels:
     def __init__(self) -> None:
-        self._xp = runtime.current().xp
+        self._gpu = runtime.current()
 
     def put(self, array: Any) -> Any:
-        # CuPy stages a host array in its pool of pinned memory, and does not wait for the copy.
-        placed = self._xp.ascontiguousarray(self._xp.asarray(array))
-        return widened(placed) if placed.dtype == np.float32 else placed
+        return self._gpu.put(array)
 
     def summarise(self, block: Block, weights: Any, nonzero: bool, precision: Precision) -> Counted:
-        return counting.summarise(Columns(block, weights, nonzero=nonzero), precision)
+        columns = Columns(block, weights, nonzero=nonzero)
+        found, facts = counting.counted(columns, precision)
+        count = columns.lengths - facts[N_MISSING] - facts[N_SKIPPED]
+        return Counted(entries.pruned(found, precision), count, facts[N_MISSING])
+
+    @gpu_memory_advice(_ADVICE)
+    def count(self, values: Ragged, precision: Precision) -> Summary:
+        # `deal` leaves the values of a group in the order in which its threads ran.
+        found, _ = counting.counted(self._columns(values), precision, shuffled=True)
+        return entries.pruned(found, precision)
+
+    def merge(self, a: Summary, b: Summary) -> Summary:
+        return self.combine([a, b], _EVERYTHING)
+
+    def totals(self, values: Ragged) -> Floats:
+        if len(values.arrays) == 1:
+            return values.lengths.astype(np.float64)
+        return counting.totals(self._columns(values))
+
+    @gpu_memory_advice(_ADVICE)
+    def combine(self, summaries: Sequence[Summary], precision: Precision) -> Summary:
+        whole = entries.merged(summaries) if len(summaries) > 1 else summaries[0]
+        return entries.pruned(whole, precision)
+
+    def query(self, summary: Summary, ranks: Floats) -> tuple[Keys, Floats]:
+        keys, missed = entries.query(summary, Ragged.of_rows(ranks))
+        return keys.reshape(ranks.shape), missed.reshape(ranks.shape)
+
+    @gpu_memory_advice(_ADVICE)
+    def select(self, values: Ragged, ranks: Ragged) -> Keys:
+        return entries.query(counting.counted(self._columns(values), _EVERYTHING)[0], ranks)[0]
+
+    @gpu_memory_advice(_ADVICE)
+    def sort(self, values: Ragged) -> Ints:
+        if not values.size:
+            return values.lengths
+        xp, offsets, longest = self._gpu.xp, self.put(values.offsets), int(values.lengths.max())
+        given = [array.view(np.int64) for array in values.arrays]
+        found = entries.sorted_runs(given[0], [*given, None][1], offsets, longest)
+        for array, ordered in zip(given, found, strict=False):
+            if ordered is not array:
+                array[...] = ordered
+        # A segment has one distinct key more than there are steps between its first and its last.
+        keys, steps = found[0], xp.zeros(values.size + 1, np.int64)
+        steps[1:-1] = xp.cumsum(keys[1:] != keys[:-1])
+        inside = (steps[offsets[1:] - 1] - steps[offsets[:-1]]).get()
+        return np.where(values.lengths > 0, inside + 1, 0)
+
+    def deal(self, block: Block, weights: Any, nonzero: bool, groups: Any, rows: Ints) -> Dealt:
+        return grouping.deal(block, self.put(weights), nonzero, groups, rows)
+
+    @gpu_memory_advice(_ADVICE)
+    def gather(self, n_segments: int, parts: Sequence[tuple[Ints, Runs]]) -> Runs:
+        return entries.gathered(n_segments, parts)
+
+    def take(self, runs: Runs, segments: Ints) -> Runs:
+        positions = np.full(len(runs), -1)
+        positions[segments] = np.arange(len(segments))
+        return self.gather(len(segments), [(positions, runs)])
 
     def unstored(self, block: Block, weights: Any) -> tuple[Ints, Floats]:
-        xp, rows = self._xp, self.put(block.rows)
-        offsets = self.put(block.offsets)
+        xp, rows, offsets = self._gpu.xp, self.put(block.rows), self.put(block.offsets)
+        if not len(weights):
+            return np.zeros(len(block.positions), np.int64), np.zeros(len(block.positions))
 
         def outside(per_row: Any) -> Any:
             passed = xp.concatenate([xp.zeros(1, np.int64), xp.cumsum(per_row[rows])])
-            return to_host(per_row.sum() - xp.diff(passed[offsets]))
+            return per_row.sum() - xp.diff(passed[offsets])
 
-        count = outside((weights > 0).astype(np.int64))
-        scale = safe_scale(weights, len(weights))
-        scale = safe_scale(xp.ldexp(weights, np.int32(scale)).sum()[None], 1) + scale
-        units = outside(units_of(xp, weights, np.int32(scale)))
-        weight = np.ldexp(units.astype(np.float64), -scale)
+        # First a scale at which no sum can overflow, and from the sum at that, the finest such.
+        scale = _UNIT_BITS - len(weights).bit_length() - xp.frexp(weights.max())[1]
+        scale = scale + (_UNIT_BITS - 1) - xp.frexp(xp.ldexp(weights, scale).sum())[1]
+        has_weight = (weights > 0).astype(np.int64)
+        rounded = xp.maximum(xp.ceil(xp.ldexp(weights, scale)).astype(np.int64), has_weight)
+        known = xp.concatenate([outside(has_weight), outside(rounded), scale.reshape(1)]).get()
+        count, units = np.split(known[:-1], 2)
+        with np.errstate(over="ignore"):
+            weight = np.ldexp(units.astype(np.float64), -int(known[-1]))
         # Where stored rows have nearly all the weight, those units are too coarse for the rest.
         for column in np.flatnonzero((count > 0) & (units < 2**52)):
             others = weights.copy()
@@ -49,22 +121,16 @@ class CudaKernels(CpuKernels):
         return count, weight
 
     def search(self, block: Block, cuts: Ragged) -> Any:
-        return Columns(block, None).search(cuts)
+        return Columns(block, None).among("search", cuts, np.int32)
+
+    def levels(self, block: Block, knots: Ragged) -> Any:
+        ends = map(self.put, knots.arrays[1:])
+        return block.shaped(Columns(block, None).among("levels", knots, np.float64, *ends))
 
     def tally(self, block: Block, weights: Any, cuts: Ragged, collect: Flags) -> Slots:
-        columns, slot_offsets = Columns(block, weights), offsets_of(cuts.lengths + 1)
-        slots = columns.search(cuts)
-        table, _, _ = columns.count(slot_offsets, slots=slots)
-        rows = to_host(table.rows)
-        totals = (
-            rows,
-            columns.weight_of(table.units, cuts.lengths + 1),
-            np.where(rows > 0, columns.wide_keys(table.low), types.HIGHEST),
-            np.where(rows > 0, columns.wide_keys(table.high), types.LOWEST),
-        )
-        places = columns.marked(slots, slot_offsets, self.put(collect))
-        collected = [columns.wide_keys(columns.keys_at(places))]
-        if weights is not None:
-            collected.append(to_host(columns.weights_at(places, columns.columns_at(places))))
-        offsets = offsets_of(np.add.reduceat(rows * collect, slot_offsets[:-1]))
-        return Slots(Ragged(slot_offsets, totals), Ragged(offsets, tuple(collected)))
+        return counting.tally(Columns(block, self.put(weights)), cuts, collect)
+
+    def _columns(self, values: Ragged) -> Columns:
+        keys, weights = (*values.arrays, None)[:2]
+        block = Block(np.arange(len(values)), "int64", keys, values.offsets, 0)
+        return Columns(block, self.put(weights), per_value=True)

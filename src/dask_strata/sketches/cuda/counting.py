@@ -1,116 +1,99 @@
-"""The counting leaf on the GPU.
+"""Counting values into entries with exact ranks, on the GPU.
 
-One pass counts each column into the buckets of its grid. The values of any bucket that hides too
-much are sorted instead, and so are short columns. Only the thinned entries go to the host.
+One read counts each column into the buckets of its grid, and notes the values in its tails. A
+bucket that hides too much is *opened*: its values are sorted, apart from all others. They come from
+the notes, so a column is read again only if a bucket outside its tails is opened. The host waits
+once, to learn how much room they need.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from dask_strata.device import to_host
-from dask_strata.sketches.cuda.columns import Columns, Table
-from dask_strata.sketches.kernels import Counted, Precision
+from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged, offsets_of
+from dask_strata.columns.types import HIGHEST, LOWEST
+from dask_strata.sketches.cuda import entries
+from dask_strata.sketches.cuda.columns import LONGEST, N_ITEMS, NO_NOTES, SCALE, Columns
+from dask_strata.sketches.cuda.runtime import threads_for
+from dask_strata.sketches.kernels import Precision, Slots
 from dask_strata.sketches.summary import NEGLIGIBLE, TAIL, Summary
 
-#: As in kernels.cu.
-_CELLS = 512
-#: A shorter column has one bucket, and so is sorted.
-COUNTED_FROM = 2**15
+#: As in values.cu, and the 8-byte words of a `Grid` there.
+_CELLS, _VALUES_A_NOTE, _GRID_WORDS = 512, 6, 261
+#: A shorter column is one bucket, since a grid would have about as many as it has values.
+COUNTED_FROM = 2**11
 
 
-class Items(NamedTuple):
-    """Observed values, in the order of column and key. A key may repeat."""
+def counted(
+    columns: Columns, precision: Precision, *, shuffled: bool = False
+) -> tuple[Summary, Ints]:
+    """Entries that are not yet pruned and may repeat, and the columns' facts.
 
-    column: Any
-    key: Any
-    on: Any
-    #: Weight that lies between the item before and this one.
-    hidden: Any
+    With `shuffled`, they do not depend on the order of the values, at the cost of two more reads.
+    """
+    gpu, xp, lengths = columns.gpu, columns.gpu.xp, columns.lengths
+    gap, rising, gridded = precision.gap, TAIL * precision.gap, lengths >= COUNTED_FROM
+    most = min(3.25 / gap, columns.most_slots) if gap else columns.most_slots
+    widths = np.where(gridded, np.maximum(np.minimum(lengths >> 2, int(most)), 2 * _CELLS), 1)
+    slot_offsets, grid_offsets = offsets_of(widths), offsets_of(gridded)
+    n_slots, n_grids = int(slot_offsets[-1]), int(grid_offsets[-1])
+    own_slots, own_grids = gpu.put_together(slot_offsets, grid_offsets)
+    slots = own_slots, None, own_grids, xp.empty(n_grids * _GRID_WORDS, np.int64)
+    columns.launch("fit_grids", n_grids, 1024, 32 + 4 * _CELLS, *slots, rising, shuffled)
+    room = columns.size // _VALUES_A_NOTE
+    units = xp.empty(room, np.int64) if columns.weighted else None
+    notes = xp.empty(room, columns.key_dtype), units, xp.empty(columns.n_chunks, np.uint32)
+    table, facts = columns.count(widths, slots, notes)
 
-
-def summarise(columns: Columns, precision: Precision) -> Counted:
-    xp, n_columns = columns.xp, len(columns.lengths)
-    grids, width = _grids(columns, precision.gap)
-    slot_offsets = np.arange(n_columns + 1) * width
-    table, missing, skipped = columns.count(slot_offsets, grids=grids)
-    totals = table.units.reshape(n_columns, width).sum(axis=1)
-    on, hidden = _ends(xp, table)
-    # Only the share of the total is promised. Coming within twice the light share saves a pass.
-    allowed = _allowed(columns, on.ravel(), xp.asarray(2 * slot_offsets), totals, precision, 2.0)
-    units, whole = table.units.reshape(n_columns, width), totals[:, None]
-    upto = xp.cumsum(units, axis=1)
-    tail = TAIL * precision.gap * xp.minimum(upto - units, whole - upto) + NEGLIGIBLE * whole
-    split = (hidden.reshape(n_columns, width) > xp.clip(allowed[:, None], 0, tail)).ravel()
-    places = xp.flatnonzero((on > 0) & ~split[:, None])
-    items = Items(
-        places // (2 * width),
-        xp.stack([table.low, table.high], axis=1).ravel()[places],
-        on.ravel()[places],
-        hidden[places // 2] * (places % 2),
+    opened, sizes = xp.empty(n_slots, bool), xp.zeros(n_slots + 1, np.int64)
+    threads, rule = threads_for(n_slots, len(widths)), (gap, precision.exact, rising, NEGLIGIBLE)
+    columns.launch(
+        "plan", len(widths), threads, 8 * threads, *slots, *table, *rule, opened, sizes[1:], facts
     )
-    if split.any():
-        slots = xp.empty(len(columns.bits), np.int32)
-        columns.read("locate", *grids, slots)
-        items = _with_values(columns, items, columns.marked(slots, slot_offsets, split))
-    entries = _entries(columns, items, totals, precision)
-    return Counted(entries, columns.lengths - missing - skipped, missing)
+    starts, known = xp.cumsum(sizes), facts.get()
+
+    offsets = offsets_of(known[N_ITEMS])
+    size, longest = int(offsets[-1]), int(known[LONGEST].max(initial=0))
+    keys, loads, hides = xp.empty(size, np.int64), xp.empty(size, np.int64), xp.zeros(size, bool)
+    columns.read("write_ends", *slots, *table, opened, starts, keys, loads, hides)
+    if longest:
+        columns.read("collect", *slots, *notes, table.rows, opened, starts, facts, keys, loads)
+        keys, loads = entries.sorted_runs(keys, loads, starts, longest)
+    ranks = xp.empty(size, np.float64), xp.empty(size, np.float64)
+    given = keys, xp.cumsum(loads), hides, gpu.put(offsets), len(widths), facts[SCALE]
+    gpu.over_items("rank_items", size, *given, *ranks)
+    return Summary(offsets, (keys, *ranks)), known
 
 
-def _grids(columns: Columns, gap: float) -> tuple[tuple[Any, ...], int]:
-    """Each column's grid, and a bound on its number of buckets."""
-    xp, n_columns = columns.xp, len(columns.lengths)
-    shapes = (2, np.int64), (2, np.float32), (_CELLS + 1, np.int32)
-    grids = tuple(xp.zeros((n_columns, size), dtype) for size, dtype in shapes)
-    length = int(columns.lengths.mean())
-    if length < COUNTED_FROM:
-        return grids, 1
-    width = max(2 * _CELLS, min(int(3.25 / gap), length // 4, columns.most_slots))
-    spare = max(1, width // (3 * _CELLS))
-    about = width - spare * _CELLS - 1
-    columns.read("fit_grids", about, spare, *grids, shared=32 + 4 * _CELLS, chunked=False)
-    return grids, width
+def totals(columns: Columns) -> Floats:
+    """Each column's weight, rounded as `counted` rounds it."""
+    ones = np.ones(len(columns.lengths), np.int64)
+    own_slots, no_grids = columns.gpu.put_together(offsets_of(ones), offsets_of(ones - 1))
+    table, facts = columns.count(ones, (own_slots, None, no_grids, None))
+    units, scales = columns.gpu.xp.stack([table.units, facts[SCALE]]).get()
+    with np.errstate(over="ignore"):
+        return np.asarray(np.ldexp(units.astype(np.float64), -scales))
 
 
-def _ends(xp: Any, table: Table) -> tuple[Any, Any]:
-    """The weight known to sit on each bucket's lowest and highest key, and that between them."""
-    mixed = (table.low < table.high).astype(np.int64)
-    hidden = (table.units - 2) * mixed
-    return xp.stack([mixed, table.units - hidden - mixed], axis=1), hidden
+def tally(columns: Columns, cuts: Ragged, collect: Flags) -> Slots:
+    """The totals come to the host, and the collected values stay."""
+    gpu, xp, widths = columns.gpu, columns.gpu.xp, cuts.lengths + 1
+    slot_offsets = offsets_of(widths)
+    slots = gpu.put(slot_offsets), columns.among("search", cuts, np.int32), None, None
+    table, facts = columns.count(widths, slots)
+    ends = [xp.full(len(collect), blank, np.int64) for blank in (HIGHEST, LOWEST)]
+    columns.read("widen_ends", *slots, *table, *ends)
+    known = xp.concatenate([table.rows, table.units, *ends, facts[SCALE]]).get()
+    rows, units, low, high, scales = np.split(known, np.arange(1, 5) * len(collect))
+    with np.errstate(over="ignore"):
+        weight = np.ldexp(units.astype(np.float64), -np.repeat(scales, widths))
 
-
-def _allowed(
-    columns: Columns, on: Any, offsets: Any, totals: Any, precision: Precision, slack: float
-) -> Any:
-    allowed = columns.xp.empty(len(totals), np.int64)
-    settings = precision.gap, slack, precision.exact
-    columns.launch("allowed_gaps", on, offsets, totals, *settings, allowed, shared=24)
-    return allowed
-
-
-def _with_values(columns: Columns, items: Items, places: Any) -> Items:
-    xp, owners = columns.xp, columns.columns_at(places)
-    values = owners, columns.keys_at(places), columns.units_at(places, owners), 0 * owners
-    both = Items(*(xp.concatenate(pair) for pair in zip(items, values, strict=True)))
-    order = xp.argsort(both.key, kind="stable")
-    order = order[xp.argsort(both.column[order].astype(np.int32), kind="stable")]
-    return Items(*(array[order] for array in both))
-
-
-def _entries(columns: Columns, items: Items, totals: Any, precision: Precision) -> Summary:
-    xp, numbers = columns.xp, columns.xp.arange(len(totals) + 1)
-    # The sums over all columns may wrap around, but their differences within one are right.
-    upto = xp.cumsum(items.hidden + items.on) - (xp.cumsum(totals) - totals)[items.column]
-    starts = xp.ones(len(upto) + 1, bool)
-    starts[1:-1] = (items.key[1:] != items.key[:-1]) | (items.column[1:] != items.column[:-1])
-    bounds = xp.flatnonzero(starts)
-    first = bounds[:-1]
-    below, upto = (upto - items.on)[first], upto[bounds[1:] - 1]
-    offsets = xp.searchsorted(items.column[first], numbers)
-    allowed = _allowed(columns, upto - below, offsets, totals, precision, 1.0)
-    keep = xp.empty(len(first), bool)
-    columns.launch("thin", below, upto, offsets, allowed, TAIL * precision.gap, NEGLIGIBLE, keep)
-    kept = xp.flatnonzero(keep)
-    kept_offsets = to_host(xp.searchsorted(kept, offsets))
-    ranks = (columns.weight_of(each[kept], np.diff(kept_offsets)) for each in (below, upto))
-    return Summary(kept_offsets, (columns.wide_keys(items.key[first[kept]]), *ranks))
+    starts = offsets_of(rows * collect)
+    keys = xp.empty(int(starts[-1]), np.int64)
+    loads = xp.empty(len(keys), np.int64) if columns.weighted else None
+    if len(keys):
+        wanted = table.rows, gpu.put(collect), gpu.put(starts), None
+        columns.read("collect", *slots, *NO_NOTES, *wanted, keys, loads)
+    collected: tuple[Any, ...] = (keys,) if loads is None else (keys, loads.view(np.float64))
+    totals = Ragged(slot_offsets, (rows, weight, low, high))
+    return Slots(totals, Ragged(starts[slot_offsets], collected))

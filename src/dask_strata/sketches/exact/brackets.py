@@ -75,20 +75,22 @@ class Brackets:
         inner = np.minimum(inner + (step == 0)[:, None] * np.arange(pieces), high[:, None] - 1)
         return np.append(inner, high - 1)
 
-    def advanced(self, totals: tuple[Any, ...], collect: Flags, collected: tuple[Any, ...]) -> Self:
-        """The brackets after a pass."""
+    def advanced(self, totals: tuple[Any, ...], collect: Flags) -> tuple[Self, Flags, Floats]:
+        """The brackets after a pass, those whose values it collected, and their ranks in those."""
         filled = totals[0] > 0
         rows, weight, lowest, highest, collect = (each[filled] for each in (*totals, collect))
         slot = np.searchsorted(np.cumsum(weight)[:-1], self.ranks)
         low, high = (np.clip(ends[slot], self.low, self.high) for ends in (lowest, highest))
         held = collect[slot] & (low < high)
-        if held.any():
-            ranks = self.ranks[held] - np.cumsum(weight * ~collect)[slot[held]]
-            values, wanted = Ragged.single(*collected), Ragged.single(ranks)
-            found = kernels_holding(values).select(values, wanted)
-            low[held] = high[held] = np.clip(found, low[held], high[held])
+        ranks = self.ranks[held] - np.cumsum(weight * ~collect)[slot[held]]
         upto = np.cumsum(rows, dtype=np.float64)[slot]
-        return replace(self, low=low, high=high, rows_from=upto - rows[slot], rows_to=upto)
+        narrowed = replace(self, low=low, high=high, rows_from=upto - rows[slot], rows_to=upto)
+        return narrowed, held, ranks
+
+    def closed(self, held: Flags, found: Keys) -> Self:
+        low, high = self.low.copy(), self.high.copy()
+        low[held] = high[held] = np.clip(found, low[held], high[held])
+        return replace(self, low=low, high=high)
 
 
 def next_pass(
@@ -140,9 +142,21 @@ def advance(
 ) -> list[Brackets]:
     """The brackets of the request's columns after its pass."""
     known.check(tally)
-    dtypes = (np.int64, np.float64)[: 1 + known.weighted]
-    collected = Ragged.joined(len(brackets), tally.collected, dtypes)
-    return [
-        each.advanced(tally.totals[i], request.collect[i][0], own)
-        for i, (each, own) in enumerate(zip(brackets, collected, strict=True))
+    steps = [own.advanced(tally.totals[i], request.collect[i][0]) for i, own in enumerate(brackets)]
+    ranks = Ragged.of_runs([step[2:] for step in steps], [np.float64])
+    found = ranks.with_first(_selected(tally, ranks, known.weighted))
+    return [own.closed(held, *keys) for (own, held, _), keys in zip(steps, found, strict=True)]
+
+
+def _selected(tally: Tally, ranks: Ragged, weighted: bool) -> Keys:
+    kernels = kernels_holding(*(values for _, values in tally.collected))
+    if tally.on_gpu:
+        return kernels.select(kernels.gather(len(ranks), tally.collected), ranks)
+    # The host puts one column together at a time, so as not to hold two copies of them all.
+    columns = Ragged.joined(len(ranks), tally.collected, (np.int64, np.float64)[: 1 + weighted])
+    found = [
+        kernels.select(Ragged.single(*own), Ragged.single(wanted))
+        for own, (wanted,) in zip(columns, ranks, strict=True)
+        if len(wanted)
     ]
+    return np.concatenate([np.empty(0, np.int64), *found])

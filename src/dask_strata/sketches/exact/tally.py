@@ -40,6 +40,10 @@ class Tally:
     def __sizeof__(self) -> int:
         return sys.getsizeof(self.totals) + sum(sys.getsizeof(run) for _, run in self.collected)
 
+    @property
+    def on_gpu(self) -> bool:
+        return any(values.on_gpu for _, values in self.collected)
+
 
 def with_zero(cuts: Keys, type_: str) -> tuple[Keys, int]:
     """Sorted, distinct cuts that also set zero apart, and zero's slot."""

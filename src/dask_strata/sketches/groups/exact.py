@@ -56,15 +56,13 @@ class GroupAnswers:
 def selected(pieces: Sequence[GroupSummary], q: Floats, method: str, n_ranges: int) -> GroupAnswers:
     """The answers of one range, from the piece that each partition has of it."""
     summary = united(pieces, len(q), n_ranges)
-    values, filled = summary.values, summary.values.lengths > 0
-    total = values.lengths.astype(np.float64)
+    values, kernels = summary.values, kernels_holding(summary.values)
+    total = kernels.totals(values)
     if len(values.arrays) > 1:
-        with np.errstate(over="ignore"):
-            total[filled] = np.add.reduceat(values.arrays[1], values.offsets[:-1][filled])
         merging.check_totals(summary.names, total)
     ranks = methods.wanted_ranks(method, q, total[:, None], weighted=summary.weighted)
     wanted = Ragged.of_rows(np.concatenate(ranks, axis=1))
-    found = kernels_holding(values).select(values, wanted).reshape(len(total), len(ranks), len(q))
+    found = kernels.select(values, wanted).reshape(len(total), len(ranks), len(q))
     return answers(summary, found.transpose(1, 0, 2), total, q, method)
 
 

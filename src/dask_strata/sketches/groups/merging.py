@@ -49,7 +49,7 @@ def _placed(summaries: Sequence[GroupSummary], groups: Ints, keys: KeyColumns) -
         at if width == len(own) == 1 else (own[:, None] * height + at).ravel()
         for own, at in zip(columns, places, strict=True)
     ]
-    kernels, entries, counts = kernels_holding(summaries[0].values), None, None
+    kernels, entries, counts = kernels_holding(*(each.values for each in summaries)), None, None
     parts = list(zip(segments, summaries, strict=True))
     values = kernels.gather(width * height, [(at, each.values) for at, each in parts])
     if counted := [(at, each.entries) for at, each in parts if each.entries is not None]:
@@ -125,7 +125,7 @@ def _merged(
     Only those that several parts have are pruned. So no segment changes for the sake of another,
     which might have been in another range.
     """
-    kernels, holders = kernels_holding(parts[0][1]), np.zeros(size, np.int32)
+    kernels, holders = kernels_holding(*(own for _, own in parts)), np.zeros(size, np.int32)
     for positions, entries in parts:
         holders[positions] += entries.lengths > 0
     if len(parts) == 1:
@@ -142,15 +142,18 @@ def _merged(
 
 
 def settled(summary: GroupSummary) -> GroupSummary:
-    """With either entries or sorted values in each segment, whichever takes less room."""
+    """With either entries or sorted values in each segment, whichever takes less room.
+
+    It comes back on the host.
+    """
     values = summary.values
     if len(values.arrays) > 1:
         summary = counted(summary, np.ones(len(values), bool))
-        return replace(summary, values=Ragged.empty(len(values), [np.int64]))
+        return replace(summary, values=Ragged.empty(len(values), [np.int64])).on_host()
     has_entries = summary.entries is not None and summary.entries.lengths > 0
     summary = counted(summary, (values.lengths > _VALUES_KEPT / summary.eps) | has_entries)
     distinct = kernels_holding(values).sort(summary.values)
-    return counted(summary, 3 * distinct < summary.values.lengths)
+    return counted(summary, 3 * distinct < summary.values.lengths).on_host()
 
 
 def joined(ranges: Sequence[GroupSummary]) -> GroupSummary:

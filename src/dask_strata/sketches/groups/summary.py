@@ -74,6 +74,14 @@ class GroupSummary:
         return sys.getsizeof(self.values) + sys.getsizeof(self.entries) + int(arrays)
 
     @property
+    def on_gpu(self) -> bool:
+        return self.values.on_gpu or (self.entries is not None and self.entries.on_gpu)
+
+    def on_host(self) -> Self:
+        entries = None if self.entries is None else self.entries.on_host()
+        return replace(self, values=self.values.on_host(), entries=entries)
+
+    @property
     def n_groups(self) -> int:
         return len(self.keys[0])
 
@@ -91,7 +99,7 @@ class GroupSummary:
     def take(self, columns: Ints, groups: Ints | None = None) -> Self:
         """Some columns, of all groups or of some."""
         chosen, (rows, count, missing) = self.segments(columns, groups), self.row_counts
-        kernels, keys = kernels_holding(self.values), self.keys
+        kernels, keys = kernels_holding(*self.by_column), self.keys
         if groups is not None:
             rows, keys = rows[groups], [column.take(groups) for column in keys]
         counts = RowCounts(rows, count[chosen], missing[chosen])

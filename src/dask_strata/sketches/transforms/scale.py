@@ -12,19 +12,19 @@ import numpy as np
 
 from dask_strata.columns import types
 from dask_strata.columns.blocks import Block
-from dask_strata.columns.ragged import Floats, Ints, Ragged, offsets_of
+from dask_strata.columns.ragged import Floats, Ints, Ragged
 from dask_strata.columns.types import Keys
 from dask_strata.device import array_module
 from dask_strata.partition import Partition
 from dask_strata.sketches import stored
 from dask_strata.sketches.backends import kernels_for
 from dask_strata.sketches.cuts import Cuts
+from dask_strata.sketches.levels import distance
 from dask_strata.sketches.summary import ENTRY_DTYPES
 from dask_strata.sketches.table import TableSummary
 from dask_strata.sketches.transforms.spacing import Column, columns_of, spaced_entries
 
 _PARTS = ("knots", "starts", "ends")
-_LARGEST = float(np.finfo(np.float64).max)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,8 +61,8 @@ class RankScale(Cuts):
     def levels(self, partition: Partition) -> Iterator[tuple[Block, Any]]:
         """Each block, and the float64 level of its values: NaN if missing, or without knots."""
         kernels = kernels_for(partition.device)
-        for block, knots, slots in self.search(partition):
-            yield block, _interpolate(block, block.shaped(kernels.put(block.values)), knots, slots)
+        for block, knots in self.blocks(partition):
+            yield block, kernels.levels(block, knots)
 
     def ranks(self, partition: Partition) -> Any:
         """The levels of dense columns as float32, rows by columns, on the partition's device."""
@@ -86,7 +86,7 @@ class RankScale(Cuts):
             )
             share = xp.where(levels >= starts[right], 1.0, share)
             if types.family(type_) != "float":
-                step = xp.minimum(xp.rint(share * _distance(high, low)), 2.0**64 - 2048)
+                step = xp.minimum(xp.rint(share * distance(high, low)), 2.0**64 - 2048)
                 return xp.where(share == 1, high, low + step.astype(xp.uint64).view(xp.int64))
             between = xp.clip(low * (1 - share) + high * share, low, high)
         # Next to an infinite knot, the finite one stands for the whole stretch.
@@ -106,49 +106,3 @@ def _by_weight(column: Column, n_knots: int) -> tuple[Keys, Floats, Floats]:
     levels = np.stack([np.minimum(starts, middle), np.maximum(ends, middle)], axis=1).ravel() / span
     levels = np.clip(np.maximum.accumulate(levels), 0, 1)
     return column.keys[chosen], levels[::2], levels[1::2]
-
-
-def _distance(high: Any, low: Any) -> Any:
-    """`high - low` as float64. Whole numbers are subtracted first, and so lose no digits."""
-    xp, difference = array_module(high), high - low
-    return difference if low.dtype.kind == "f" else difference.view(xp.uint64).astype(xp.float64)
-
-
-def _interpolate(block: Block, values: Any, knots: Ragged, slots: Any) -> Any:
-    xp = array_module(slots)
-    first, *lines = _lines(knots, block.type)
-    left, right, base, rise, width, on = (xp.asarray(array) for array in lines)
-    # Missing values, in slot -1, fall on the blank line that stands before each column's own.
-    line = slots + block.spread(first + 1, xp)
-    finite = (
-        xp.clip(values.astype(xp.float64), -_LARGEST, _LARGEST)
-        if left.dtype.kind == "f"
-        else values
-    )
-    levels = base[line] + _distance(finite, left[line]) / width[line] * rise[line]
-    return xp.where(values == right[line], on[line], levels)
-
-
-def _lines(knots: Ragged, type_: str) -> tuple[Any, ...]:
-    """Each column's first line, and then for each line what `_interpolate` needs."""
-    keys, starts, ends = knots.arrays
-    raw, filled = types.raw_of(keys, type_), knots.lengths > 0
-    offsets = offsets_of(knots.lengths + 2)
-    left, right = (np.zeros(offsets[-1], raw.dtype) for _ in range(2))
-    base, on = (np.full(offsets[-1], np.nan) for _ in range(2))
-    rise, width = np.zeros(offsets[-1]), np.ones(offsets[-1])
-    # The line of each knot leads up to it. One more follows the last knot.
-    own = np.arange(len(keys)) + np.repeat(2 * np.arange(len(knots)) + 1, knots.lengths)
-    lowest, beyond = offsets[:-1][filled] + 1, offsets[1:][filled] - 1
-    before = np.roll(raw, 1)
-    with np.errstate(all="ignore"):
-        apart = _distance(raw, before)
-    sloped = np.isfinite(apart) & (apart > 0)
-    left[own], right[own] = np.where(sloped, before, 0), raw
-    base[own] = np.where(np.isneginf(before), starts, np.roll(ends, 1))
-    rise[own], width[own] = np.where(sloped, starts - base[own], 0), np.where(sloped, apart, 1)
-    on[own] = (starts + ends) / 2
-    base[beyond] = on[beyond] = on[beyond - 1] = 1
-    base[lowest] = on[lowest] = rise[lowest] = left[lowest] = 0
-    width[lowest] = 1
-    return offsets[:-1], left, right, base, rise, width, on

@@ -1,0 +1,183 @@
+// The kernels that sort, merge, prune and query runs of 64-bit keys.
+//
+// On their way to `thin`, entries may repeat, whole and side by side. That keeps the size of every
+// result known beforehand, so the host need not wait for it.
+
+// As in runtime.py.
+constexpr i64 TILE = 1024;
+// For a kernel with one block a tile of items.
+#define EACH_ITEM(i, size) EACH(i, blockIdx.x * TILE, least((blockIdx.x + 1ll) * TILE, size))
+
+// Where item `i` goes when the sorted runs on either side of `middle` merge. Ties keep their order.
+__device__ i64 merged_place(const i64* keys, i64 i, i64 first, i64 middle, i64 stop) {
+    if (i < middle) return i + first_from(keys, middle, stop, keys[i]) - middle;
+    return i + first_above(keys, first, middle, keys[i]) - middle;
+}
+
+// The same for the runs of `width` from `pair`, of which only `start` to `stop` takes part.
+__device__ i64 place_in_pair(const i64* keys, i64 i, i64 pair, i64 width, i64 start, i64 stop) {
+    const i64 middle = least(greatest(pair + width, start), stop);
+    return merged_place(keys, i, greatest(pair, start), middle, least(pair + 2 * width, stop));
+}
+
+// Sort the part of each run that lies in one tile. It takes 28 shared bytes an item.
+KERNEL sort_tiles(i64* keys, i64* loads, const i64* offsets, i64 n_runs) {
+    const i64 first = blockIdx.x * TILE, size = least(TILE, offsets[n_runs] - first);
+    i64 *from = (i64*)shared, *to = from + TILE;
+    short *places = (short*)(shared + 2 * TILE), *next_places = places + TILE;
+    int *starts = (int*)(next_places + TILE), *stops = starts + TILE;
+    EACH(i, 0, size) {
+        const i64 run = run_of(offsets, n_runs, first + i);
+        starts[i] = (int)greatest(offsets[run] - first, 0ll);
+        stops[i] = (int)least(offsets[run + 1] - first, size);
+        from[i] = keys[first + i], places[i] = (short)i;
+    }
+    __syncthreads();
+    for (i64 width = 1; width < size; width *= 2) {
+        EACH(i, 0, size) {
+            const i64 at = place_in_pair(from, i, i & -2 * width, width, starts[i], stops[i]);
+            to[at] = from[i], next_places[at] = places[i];
+        }
+        __syncthreads();
+        i64* const spent = from;
+        short* const spent_places = places;
+        from = to, to = spent, places = next_places, next_places = spent_places;
+    }
+    EACH(i, 0, size) {
+        keys[first + i] = from[i];
+        if (loads) to[i] = loads[first + places[i]];
+    }
+    __syncthreads();
+    if (loads) EACH(i, 0, size) loads[first + i] = to[i];
+}
+
+// In each run, merge the sorted stretches of `width`, which count from the run's first tile.
+KERNEL merge_tiles(const i64* keys, const i64* loads, const i64* offsets, i64 n_runs, i64 width,
+                   i64* out_keys, i64* out_loads) {
+    EACH_ITEM(i, offsets[n_runs]) {
+        const i64 run = run_of(offsets, n_runs, i), start = offsets[run], origin = start & -TILE;
+        const i64 pair = origin + ((i - origin) & -2 * width);
+        const i64 at = place_in_pair(keys, i, pair, width, start, offsets[run + 1]);
+        out_keys[at] = keys[i];
+        if (loads) out_loads[at] = loads[i];
+    }
+}
+
+// An entry for each sorted item. `passed` sums their units over all runs, and may wrap around. Of
+// the units of an item that `hides`, one is on its key and the others are somewhere before it.
+KERNEL rank_items(const i64* keys, const u64* passed, const bool* hides, const i64* offsets,
+                  i64 n_runs, const i64* scales, double* below, double* upto) {
+    EACH_ITEM(i, offsets[n_runs]) {
+        const i64 run = run_of(offsets, n_runs, i), start = offsets[run], key = keys[i];
+        const i64 first = i > start && keys[i - 1] == key ? first_from(keys, start, i, key) : i;
+        const i64 last = next_above(keys, i + 1, offsets[run + 1], key) - 1;
+        const u64 base = start ? passed[start - 1] : 0;
+        const u64 under = hides[i] ? passed[i] - 1 : first ? passed[first - 1] : 0;
+        below[i] = scalbn((double)(under - base), -(int)scales[run]);
+        upto[i] = scalbn((double)(passed[last] - base), -(int)scales[run]);
+    }
+}
+
+#define ENTRIES const i64* keys, const double* below, const double* upto, const i64* offsets
+#define OUT_ENTRIES i64* out_keys, double* out_below, double* out_upto
+
+// Unite `n_parts` summaries of `n` segments each, which stand one after another.
+KERNEL merge(ENTRIES, i64 n_parts, i64 n, const i64* out_offsets, OUT_ENTRIES) {
+    EACH_ITEM(i, out_offsets[n]) {
+        const i64 own = run_of(offsets, n_parts * n, i), segment = own % n, key = keys[i];
+        i64 at = out_offsets[segment];
+        double under = 0, reached = 0;
+        for (i64 run = segment; run < n_parts * n; run += n) {
+            const i64 start = offsets[run], stop = offsets[run + 1];
+            const i64 from = first_from(keys, start, stop, key);
+            const i64 after = next_above(keys, from, stop, key);
+            at += (run < own ? after : run == own ? i : from) - start;
+            if (start < stop) under += from < stop ? below[from] : upto[stop - 1];
+            if (start < after) reached += upto[after - 1];
+        }
+        out_keys[at] = key, out_below[at] = under, out_upto[at] = reached;
+    }
+}
+
+// Which entries to keep, by the rule of `prune` in cpu/entries.py, with one block a segment. It is
+// cut into at most `stretches`, whose ends stay, so that as many threads can walk it at once.
+// `found` gets each segment's kept entries, and its weight.
+KERNEL thin(ENTRIES, double gap, i64 exact, i64 most, double rising, double negligible,
+            i64 stretches, bool* keep, double* found) {
+    const i64 start = offsets[blockIdx.x], stop = offsets[blockIdx.x + 1];
+    const double total = start < stop ? upto[stop - 1] : 0;
+    const auto is_last = [=](i64 i) { return i == stop - 1 || keys[i] != keys[i + 1]; };
+    const auto last_copy = [=](i64 i) { return next_above(keys, i + 1, stop, keys[i]) - 1; };
+    i64 kept = 0;
+    EACH(i, start, stop) kept += keep[i] = is_last(i);
+    if (start < stop) kept = summed(kept);
+    if (kept > exact) {
+        double excess = negligible * total;
+        EACH(i, start, stop - 1) {
+            const double beyond = fmin(upto[i], total - below[i + 1]);
+            excess = fmax(excess, below[i + 1] - upto[i] - rising * beyond);
+        }
+        excess = combined(excess, [](double a, double b) { return fmax(a, b); });
+        const auto on = [=](i64 i) { return is_last(i) ? upto[i] - below[i] : 0.0; };
+        const double light = light_weight(start, stop, total, on);
+        const double falling = rising / (1 + rising), lessened = excess / (1 + rising);
+        const i64 length = greatest((stop - start - 1) / stretches + 1, 32ll);
+        for (int round = 0; round == 0 || (round == 1 && kept > most); round++) {
+            const double allowed = gap * (round ? total : light);
+            EACH(i, start, stop) keep[i] = false;
+            __syncthreads();
+            kept = 0;
+            EACH(stretch, 0, (stop - start - 1) / length + 1) {
+                i64 i = last_copy(start + stretch * length);
+                const i64 end = last_copy(least(start + (stretch + 1) * length, stop - 1));
+                if (stretch == 0) keep[i] = true, kept++;
+                while (i < end) {
+                    const double tail =
+                        fmin(rising * upto[i] + excess, falling * (total - upto[i]) + lessened);
+                    const double reach = upto[i] + fmin(allowed, tail);
+                    i = last_copy(next_above(below, i + 2, end + 1, reach) - 1);
+                    keep[i] = true, kept++;
+                }
+            }
+            kept = summed(kept);
+        }
+    }
+    if (threadIdx.x == 0) found[2ll * blockIdx.x] = kept, found[2ll * blockIdx.x + 1] = total;
+}
+
+// Copy the entries to keep. `kept` counts them up to and including each.
+KERNEL compact(const i64* keys, const double* below, const double* upto, const i64* kept, i64 size,
+               OUT_ENTRIES) {
+    EACH_ITEM(i, size) {
+        const i64 at = i ? kept[i - 1] : 0;
+        if (kept[i] > at) out_keys[at] = keys[i], out_below[at] = below[i], out_upto[at] = upto[i];
+    }
+}
+
+// For each of a segment's ranks, the first entry whose gap's middle reaches it, or zeros.
+KERNEL query(ENTRIES, const double* ranks, const i64* rank_offsets, i64 n, i64* found,
+             double* missed) {
+    EACH_ITEM(target, rank_offsets[n]) {
+        const i64 segment = run_of(rank_offsets, n, target), stop = offsets[segment + 1];
+        i64 i = offsets[segment], last = stop - 1;
+        found[target] = 0, missed[target] = 0;
+        if (i == stop) continue;
+        while (i < last) {
+            const i64 middle = (i + last) >> 1;
+            const double border = upto[middle] + (below[middle + 1] - upto[middle]) / 2;
+            if (border < ranks[target]) i = middle + 1;
+            else last = middle;
+        }
+        const double rank = fmin(ranks[target], upto[stop - 1]);
+        found[target] = keys[i], missed[target] = fmax(fmax(below[i] - rank, rank - upto[i]), 0.0);
+    }
+}
+
+// Copy `n` runs of 8-byte items, each from its source to its target. `offsets` sums their lengths.
+KERNEL copy_runs(const i64* items, const i64* offsets, i64 n, const i64* sources,
+                 const i64* targets, i64* out) {
+    EACH_ITEM(i, offsets[n]) {
+        const i64 run = run_of(offsets, n, i), inside = i - offsets[run];
+        out[targets[run] + inside] = items[sources[run] + inside];
+    }
+}
