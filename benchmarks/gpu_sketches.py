@@ -1,13 +1,15 @@
 """Sketches and bins on one GPU, beside XGBoost and the limits of the hardware.
 
-    python benchmarks/gpu_sketches.py
+    python benchmarks/gpu_sketches.py [memory] [files]
 
-It needs the `cuda` extra and an XGBoost with CUDA. The data is 8 partitions of 64 float32 columns
-and 2^21 rows. Each library gets the layout that it prefers.
+It needs the `cuda` extra, and for the ratios an XGBoost with CUDA. The data is 8 partitions of 64
+float32 columns and 2^21 rows. Each library gets the layout that it prefers.
 """
 
 import sys
 import tempfile
+import timeit
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,10 +20,7 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
-import xgboost
-from dask_cuda import LocalCUDACluster
 from distributed import Client
-from in_memory import best, xgboost_seconds
 
 import dask_strata as ds
 from dask_strata.graphs import run
@@ -39,7 +38,7 @@ def seconds(function, repeats=5):
         cupy.cuda.Device().synchronize()
 
     finished()
-    return best(finished, repeats)
+    return min(timeit.repeat(finished, number=1, repeat=repeats))
 
 
 def show(title, taken, peer=None):
@@ -53,18 +52,27 @@ def lazy(parts):
     return da.concatenate(blocks)
 
 
+def xgboost_on(parts):
+    """Its seconds for the sketch and for binning, or None for each if it cannot use the GPU."""
+    if not (find_spec("xgboost") and import_module("xgboost").build_info()["USE_CUDA"]):
+        print("No XGBoost with CUDA. Run: pip uninstall xgboost-cpu && pip install xgboost")
+        return None, None
+    sketching, binning = import_module("in_memory").xgboost_seconds(parts)
+    show("XGBoost sketch", sketching)
+    show("XGBoost binning", binning)
+    return sketching, binning
+
+
 def on_the_gpu():
     generator = cupy.random.default_rng(0)
     parts = [generator.standard_normal((COLUMNS, ROWS), np.float32).T for _ in range(PARTITIONS)]
     by_row = [cupy.ascontiguousarray(part) for part in parts]
-    sketching, binning = xgboost_seconds(by_row)
+    sketching, binning = xgboost_on(by_row)
     show("reading GPU memory once", seconds(lambda: [part.T.sum() for part in parts]))
     show(
         "sorting each column with CuPy",
         seconds(lambda: [cupy.sort(c) for p in parts for c in p.T], 1),
     )
-    show("XGBoost sketch", sketching)
-    show("XGBoost binning", binning)
     for layout, own in ("by column", parts), ("by row", by_row):
         data = lazy(own)
         feed, declared = feed_for(data), np.full(COLUMNS, "float32", object)
@@ -104,6 +112,8 @@ def from_files(folder, reader):
 
 
 def on_a_cluster():
+    from dask_cuda import LocalCUDACluster
+
     options = {"n_workers": 1, "threads_per_worker": 4, "host": "127.0.0.1"}
     if find_spec("cudf"):
         options["rmm_async"] = True
@@ -114,7 +124,8 @@ def on_a_cluster():
     ):
         for number in range(PARTITIONS):
             values = np.random.default_rng(number).standard_normal((ROWS, COLUMNS), np.float32)
-            pd.DataFrame(values).add_prefix("c").to_parquet(Path(folder) / f"{number}.parquet")
+            frame = pd.DataFrame(values).add_prefix("c")
+            frame.to_parquet(Path(folder) / f"{number}.parquet", use_dictionary=False)
         files = sorted(Path(folder).iterdir())
         show("pyarrow reading Parquet", seconds(lambda: [len(pq.read_table(f)) for f in files], 2))
         if find_spec("cudf"):
@@ -124,13 +135,14 @@ def on_a_cluster():
 
 
 def main():
-    if not xgboost.build_info()["USE_CUDA"]:
-        sys.exit("This XGBoost has no CUDA. Run: pip uninstall xgboost-cpu && pip install xgboost")
+    parts = sys.argv[1:] or ["memory", "files"]
     print(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode())
-    with dask.config.set(scheduler="synchronous"):
-        on_the_gpu()
-    cupy.get_default_memory_pool().free_all_blocks()
-    on_a_cluster()
+    if "memory" in parts:
+        with dask.config.set(scheduler="synchronous"):
+            on_the_gpu()
+        cupy.get_default_memory_pool().free_all_blocks()
+    if "files" in parts:
+        on_a_cluster()
 
 
 if __name__ == "__main__":

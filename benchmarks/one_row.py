@@ -3,7 +3,7 @@
     python benchmarks/one_row.py [TASK ...]
 
 Each figure is the median of 300 calls on different test rows. Our models are fitted briefly on all
-training rows by two ranks, so they are ensembles and may keep rows. LightGBM has its default 100 rounds.
+training rows by two ranks, so they are ensembles and may keep rows. LightGBM has 100 rounds.
 """
 
 import argparse

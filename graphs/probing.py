@@ -1,12 +1,40 @@
-"""What `doctor` runs in each process: it lists packages and GPUs, and compiles the kernels."""
+"""What `doctor` runs in each process: it lists packages and GPUs, compiles, and checks a device."""
 
 from collections.abc import Callable, Coroutine
+from importlib.util import find_spec
 from typing import Any
 
+from dask_strata import device
+from dask_strata.graphs.run import device_setting
+from dask_strata.sketches.backends import kernels_for
+from dask_strata.sketches.self_check import check_kernels
 
-def make_probe(names: list[str]) -> Callable[..., Coroutine[Any, Any, dict[str, Any]]]:
+
+def self_check(setting: str, *, runs_tasks: bool) -> dict[str, Any]:
+    """Hold this process's GPU, or else its CPU, to NumPy and to plain PyTorch."""
+    setting = device_setting() if setting == "auto" else setting
+    has_gpu = runs_tasks and setting != "cpu" and not device.cuda_problem()
+    chosen: device.Device = "cuda" if has_gpu else "cpu"
+    checked = []
+    try:
+        check_kernels(kernels_for(chosen))
+        checked.append("kernels")
+        if runs_tasks and find_spec("torch"):
+            from dask_strata.learning.runtime.self_check import check_training
+
+            check_training(chosen)
+            checked.append("training")
+    except Exception as error:
+        why = f"{type(error).__name__}: {error}"
+        return {"device": chosen, "passed": False, "checked": checked, "error": why}
+    return {"device": chosen, "passed": True, "checked": checked}
+
+
+def make_probe(
+    names: list[str], setting: str
+) -> Callable[..., Coroutine[Any, Any, dict[str, Any]]]:
     # A nested function travels by value, so it also runs where dask-strata is not installed.
-    async def probe(compiling: bool) -> dict[str, Any]:
+    async def probe(runs_tasks: bool) -> dict[str, Any]:
         import asyncio
         import logging
         import platform
@@ -31,7 +59,7 @@ def make_probe(names: list[str]) -> Callable[..., Coroutine[Any, Any, dict[str, 
         except ImportError as error:
             problem = f"{error}."
         kernels = None
-        if compiling:
+        if runs_tasks:
             try:
                 from dask_strata.sketches.cpu.cache import describe_cache
                 from dask_strata.sketches.precompile import compile_everything
@@ -41,7 +69,13 @@ def make_probe(names: list[str]) -> Callable[..., Coroutine[Any, Any, dict[str, 
                 kernels = describe_cache()
             except Exception as error:
                 kernels = {"error": repr(error)}
+        try:
+            from dask_strata.graphs.probing import self_check
+
+            checked = await asyncio.to_thread(self_check, setting, runs_tasks=runs_tasks)
+        except ImportError as error:
+            checked = {"device": "cpu", "passed": False, "checked": [], "error": f"{error}."}
         facts = {"python": platform.python_version(), "packages": packages, "gpus": gpus}
-        return {**facts, "cuda_problem": problem, "kernels": kernels}
+        return {**facts, "cuda_problem": problem, "kernels": kernels, "self_check": checked}
 
     return probe

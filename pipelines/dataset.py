@@ -159,7 +159,7 @@ def open_dataset(
         "parquet", "csv", "delta", "h5ad", "zarr" or "scdl". By default, the names decide.
     **reader_options
         `storage_options` for fsspec, `partition_size` ("64MiB" by default), and the options of
-        the format, which docs/sources.md lists.
+        the format, which docs/sources.md and docs/cells.md list.
 
     See Also
     --------

@@ -21,12 +21,16 @@ from dask_strata.pipelines.clusters.session import Session
 from dask_strata.pipelines.views.text import counted
 
 US = "dask-strata"
-EXTRAS = ("train", "h5ad", "notebook", "demo", "cuda", "cudf")
+EXTRAS = ("train", "h5ad", "delta", "notebook", "demo", "cuda", "cudf")
 #: Their objects travel between processes, so their versions must agree.
 SHARED = (US, "dask", "distributed", "numpy", "pandas", "pyarrow", "scipy", "torch")
 #: Extras that tasks use, as against those that only the client does.
 ON_WORKERS = ("train", "h5ad")
 _KEEP = "To keep them, set NUMBA_CACHE_DIR to a lasting folder that you can write to."
+_AFTER_A_FAILED_CHECK = {
+    "cpu": "Install numba and torch again, and empty the folder of cached kernels.",
+    "cuda": f"Check the driver and {install_command('cuda')}, or set strata.device to cpu.",
+}
 Facts = Mapping[str, Any]
 
 
@@ -39,16 +43,17 @@ class Problem:
 
 def doctor(session: Session) -> Result:
     needs = requirements()
-    probe = make_probe([US, *(need.name for group in needs.values() for need in group)])
-    processes = {"client": asyncio.run(probe(compiling=True))}
+    names = [US, *(need.name for group in needs.values() for need in group)]
+    probe = make_probe(names, device_setting())
+    processes = {"client": asyncio.run(probe(runs_tasks=True))}
     if session.profile and isinstance(session.profile[0], Scheduler):
         # That a cluster has no workers is a finding, and no reason to wait.
         profile, home = session.profile
         session.profile = profile.model_copy(update={"wait_for_workers": 0}), home
     with session.working() as client:
         if client is not None:
-            processes["scheduler"] = client.run_on_scheduler(probe, compiling=False)
-            processes |= client.run(probe, compiling=True)
+            processes["scheduler"] = client.run_on_scheduler(probe, runs_tasks=False)
+            processes |= client.run(probe, runs_tasks=True)
     for facts in processes.values():
         facts["extras"] = {e: all(facts["packages"][n.name] for n in needs[e]) for e in EXTRAS}
     problems = list(find_problems(processes, needs, device_setting()))
@@ -83,6 +88,9 @@ def find_problems(
             found = found or [Problem("", f"The kernels do not compile: {error}", mend)]
         if where in (workers or ["client"]):
             found += _unready(facts, client, device)
+        if not (found or (check := facts["self_check"])["passed"]):
+            what = f"The self-check on {check['device']} failed. {check['error']}"
+            found = [Problem("", what, _AFTER_A_FAILED_CHECK[check["device"]])]
         yield from (replace(problem, where=where) for problem in found)
 
 
@@ -134,11 +142,12 @@ def _lines(processes: Mapping[str, Facts], problems: list[Problem]) -> Iterator[
             facts["python"],
             *(facts["packages"][name] for name in shown),
             len(facts["gpus"]),
+            _verdict(facts["self_check"]),
             ",".join(extra for extra, there in facts["extras"].items() if there) or None,
         ]
         for where, facts in processes.items()
     )
-    yield from table_lines(["process", "python", *shown, "GPUs", "extras"], rows)
+    yield from table_lines(["process", "python", *shown, "GPUs", "self-check", "extras"], rows)
     yield ""
     yield from _cache_lines(processes)
     client = processes["client"]
@@ -150,6 +159,10 @@ def _lines(processes: Mapping[str, Facts], problems: list[Problem]) -> Iterator[
         yield f"Problem on {problem.where}: {problem.what} To mend it: {problem.mend}"
     if not problems:
         yield "No problems found."
+
+
+def _verdict(check: Facts) -> str:
+    return f"{check['device']} {'passed' if check['passed'] else 'failed'}"
 
 
 def _cache_lines(processes: Mapping[str, Facts]) -> Iterator[str]:

@@ -8,6 +8,7 @@ from commands import strata, strata_json
 
 from dask_strata.device import cuda_problem
 from dask_strata.pipelines.cli.doctor import find_problems, requirements
+from dask_strata.sketches.cpu.backend import CpuKernels
 
 
 def test_every_process_is_examined(cluster):
@@ -15,6 +16,30 @@ def test_every_process_is_examined(cluster):
     assert len(found["processes"]) == 4
     assert {p["packages"]["pandas"] for p in found["processes"].values()} == {pd.__version__}
     assert found["problems"] == []
+    checks = {where: facts["self_check"] for where, facts in found["processes"].items()}
+    assert checks.pop("scheduler") == {"device": "cpu", "passed": True, "checked": ["kernels"]}
+    device = "cpu" if cuda_problem() else "cuda"
+    whole = {"device": device, "passed": True, "checked": ["kernels", "training"]}
+    assert list(checks.values()) == [whole] * 3
+
+
+def test_a_wrong_kernel_fails_the_self_check_and_the_command(monkeypatch):
+    right = CpuKernels.search
+    monkeypatch.setattr(CpuKernels, "search", lambda *args: right(*args)[::-1].copy())
+    with dask.config.set({"strata.device": "cpu"}):
+        said = strata("doctor", code=1).stdout
+    assert "cpu failed" in said
+    assert "bins differ from NumPy's" in said
+
+
+@pytest.mark.usefixtures("stand_in")
+def test_a_gpu_whose_kernels_do_not_compile_fails_the_self_check(emulator, monkeypatch):
+    def no_compiler(*_):
+        raise RuntimeError("libnvrtc.so.13 was not found")
+
+    monkeypatch.setattr(emulator, "launch", no_compiler)
+    said = strata("doctor", code=1).stdout
+    assert "The self-check on cuda failed. RuntimeError: libnvrtc" in said
 
 
 @pytest.mark.skipif(not cuda_problem(), reason="needs a machine without a GPU")
