@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, cast
 
 import dask
 import dask.threaded
@@ -226,8 +226,14 @@ class ClusterExecutor:
         return TaskRef(future.key)
 
     def cancel(self, futures: Sequence[Future]) -> None:
-        if futures and self.client.status == "running":
-            self.client.cancel([getattr(future, "source", future) for future in futures])
+        # Dask's `cancel` also visits a task's dependents, and at one that no client holds the
+        # scheduler fails an assertion and drops the client. So a graph's tasks are only let go.
+        calls = [future.source for future in futures if isinstance(future, Call)]
+        for future in futures:
+            if not isinstance(future, Call):
+                cast(Any, future).release()
+        if calls and self.client.status == "running":
+            self.client.cancel(calls)
 
     def subscribe(self, gang: str, listener: Callable[[Message], None]) -> Channel:
         # The scheduler never forgets a topic. It has one for each client already, and empties that

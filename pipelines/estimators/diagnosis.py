@@ -27,7 +27,9 @@ _STAGES = {
 }
 
 
-def fit_warnings(encoder: Encoder, stop_reason: str, history: History) -> Iterator[str]:
+def fit_warnings(
+    encoder: Encoder, stop_reason: str, history: History, time_limit: float | None
+) -> Iterator[str]:
     rows = history["rows"]
     if rows["unlabelled"]:
         yield unlabelled_rows(rows["unlabelled"], rows["read"])
@@ -36,7 +38,7 @@ def fit_warnings(encoder: Encoder, stop_reason: str, history: History) -> Iterat
             "No group could be held out for validation, since each is needed for training. "
             "Overfitting would go unseen: use more groups, or give validation data."
         )
-    causes = list(_causes(encoder, stop_reason, history))
+    causes = list(_causes(encoder, stop_reason, history, time_limit))
     yield from causes
     if verdict := _guessing(encoder, history):
         yield f"The model is no better than guessing: {verdict}. " + (
@@ -50,12 +52,14 @@ def unlabelled_rows(unlabelled: int, read: int) -> str:
     return f"{unlabelled:,} of {read:,} rows have no label, and were left out."
 
 
-def _causes(encoder: Encoder, stop_reason: str, history: History) -> Iterator[str]:
+def _causes(
+    encoder: Encoder, stop_reason: str, history: History, time_limit: float | None
+) -> Iterator[str]:
     """What spoils a model, whether or not its figures show it."""
     if history["share_read"] < 1:
         yield (
-            "Reading all of the data would have used up time_limit, so the model learnt from a "
-            f"sample of {history['share_read']:.1%} of the partitions."
+            f"Reading all of the data would have used up time_limit={time_limit:g}, so the model "
+            f"learnt from a sample of {history['share_read']:.1%} of the partitions."
         )
     if free_text := history["free_text"]:
         yield (

@@ -156,7 +156,8 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
             fitted = supervisor.fit(request, clock)
         model, history = self._calibrated(fitted.model, fitted.history), fitted.history
         history["seconds"] = clock.summary()
-        history["warnings"] = [*diagnosis.fit_warnings(model.encoder, fitted.stop_reason, history)]
+        said = diagnosis.fit_warnings(model.encoder, fitted.stop_reason, history, self.time_limit)
+        history["warnings"] = list(said)
         if request.folder is not None:
             model = request.folder.finish(model, self._meta(model, fitted.stop_reason, history))
             history["seconds"] = clock.summary()

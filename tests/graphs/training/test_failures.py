@@ -34,6 +34,14 @@ def _checkpoint_at_every_chance_and_spool():
         yield
 
 
+@pytest.fixture(autouse=True)
+def network(request):
+    """So few rows would train as an ensemble, but a batch size makes the ranks share steps."""
+    shared = getattr(request, "param", "shared") == "shared"
+    with dask.config.set({"strata.batch_size": 32} if shared else {}):
+        yield
+
+
 @pytest.fixture(scope="module")
 def mortal_cluster():
     """Its nannies replace the workers that die."""
@@ -89,6 +97,7 @@ class TestAKilledWorker:
         assert set(restart["lost"]) == before - set(mortal.nthreads())
         assert_learnt_from_every_row(model)
 
+    @pytest.mark.parametrize("network", ["shared", "ensemble"], indirect=True)
     def test_at_step_3(self, mortal, tmp_path, caplog):
         seen = []
         with (
@@ -136,6 +145,7 @@ class TestAKilledWorker:
             fit()
 
 
+@pytest.mark.parametrize("network", ["shared", "ensemble"], indirect=True)
 def test_an_exception_on_one_rank_reaches_the_caller_and_frees_its_peer(client):
     with injected(client, faults.raise_at_step, 1, 2), pytest.raises(ZeroDivisionError) as caught:
         fit(**ENDLESS)
@@ -251,7 +261,8 @@ def test_ranks_that_stand_still_cost_the_deadline_nothing(client, tmp_path, monk
 
 CLIENT = """
 import sys, dask, distributed, faults, dask_strata as ds
-with distributed.Client(sys.argv[1]), dask.config.set({"strata.checkpoint_seconds": 0}):
+settings = {"strata.checkpoint_seconds": 0, "strata.batch_size": 32}
+with distributed.Client(sys.argv[1]), dask.config.set(settings):
     model = ds.ShardedClassifier(time_limit=None, max_epochs=2, checkpoint_dir=sys.argv[2])
     model.fit(faults.blobs(600), "label", validation=0)
 """

@@ -207,7 +207,8 @@ def test_a_column_that_is_blank_on_some_nights():
     for number, (note, late) in enumerate([("", ""), ("hello", 1.5), ("", "")]):
         day(number).assign(note=note, late=late).to_csv(f"events/{number}.csv", index=False)
         record = run()
-    assert record["bins"]["unbinned"] == record["drift"]["vanished_columns"] == ["late"]
+    assert record["bins"]["unbinned"] == ["late"]
+    assert record["drift"]["vanished_columns"] == ["note", "late"]
     assert list(ds.Sketch.load("out/current/sketch").columns) == ["x", "y", "late"]
     found = ds.open_dataset("out/current/codes").to_dask_dataframe().compute().dropna()
     assert found[["note", "late"]].to_numpy().tolist() == [["hello", 1.5]] * 300
