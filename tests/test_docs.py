@@ -60,7 +60,7 @@ def test_the_settings_files_are_valid(name, model, tmp_path):
     found = list(blocks(ROOT / f"docs/{name}.md", "yaml"))
     assert found
     for block in found:
-        is_part = block.startswith("stages:")
+        is_part = block.lstrip().startswith("stages:")
         (tmp_path / "example.yaml").write_text("sources: a\noutput: b\n" * is_part + block)
         assert read_settings(tmp_path / "example.yaml", model).model_fields_set
 

@@ -96,7 +96,8 @@ class Blending:
 
     def _judges(self) -> Rows:
         """Return a random sample of this rank's validation rows of known classes."""
-        most, parts = _MOST_JUDGES // self._group.size, []
+        most = _MOST_JUDGES // self._group.size
+        parts: list[Rows] = []
         for bucket in range(len(self._validation.sizes)):
             if (wanted := most - sum(map(len, parts))) > 0:
                 rows = self._validation.read(bucket)
