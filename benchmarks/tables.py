@@ -1,8 +1,10 @@
-"""What a Polars frame and a Delta table cost, beside the same values in their plainest form.
+"""What a Polars frame and a Delta table cost beside the plainest form of their values, and how many
+requests it takes to open files on S3.
 
-    python benchmarks/tables.py [polars] [delta]
+    python benchmarks/tables.py [polars] [delta] [s3]
 
-The contenders take turns, and the best run of each counts. Each run opens its data anew.
+The contenders take turns, and the best run of each counts. Each run opens its data anew. S3 is the
+tests' moto server on 127.0.0.1.
 """
 
 import sys
@@ -64,8 +66,23 @@ def delta(folder):
         print(f"  as a Delta table: {ours:.3f} s, {ours / peer:.2f}x")
 
 
+def s3(_):
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from s3_server import serving
+
+    n_files, n_rows = 1000, 4000
+    body = synthetic_frame(0, 1, n_rows).to_parquet(index=False)
+    with serving() as server:
+        server.fs.mkdir("bucket")
+        server.fs.pipe({f"bucket/events/{number}.parquet": body for number in range(n_files)})
+        server.requests.clear()
+        assert ds.open_dataset("s3://bucket/events").index.n_rows == n_files * n_rows
+        each = len(server.requests) / n_files
+    print(f"Opening {n_files:,} files of {len(body) / 1e3:.0f} kB on S3: {each:.2f} requests a file")
+
+
 if __name__ == "__main__":
-    parts = {"polars": polars, "delta": delta}
+    parts = {"polars": polars, "delta": delta, "s3": s3}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:
             parts[name](Path(scratch))
