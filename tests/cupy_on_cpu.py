@@ -123,6 +123,11 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
             raise ValueError(f"Unsupported dtype {array.dtype}")
         self._array = array
 
+    @_timed
+    def __del__(self):
+        """Freeing unmaps the host's pages here. On a device it only returns a block to the pool."""
+        vars(self).clear()
+
     dtype, shape, ndim, size, nbytes, itemsize, strides = (
         property(lambda self, name=name: getattr(self._array, name))
         for name in ("dtype", "shape", "ndim", "size", "nbytes", "itemsize", "strides")
