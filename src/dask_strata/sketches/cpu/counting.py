@@ -213,7 +213,8 @@ def count_segments(
     weighted, out = len(weights) > 0, (out_keys, below, upto)
     # Without weights, the rows that hold a bucket's lowest and highest key are known to weigh 1.
     unit = 0.0 if weighted else 1.0
-    hashed, end = np.full((1 << _HASH_BITS) + _FEW + 1, -1, np.int64), np.int64(0)
+    may_hash = offsets[-1] - offsets[0] >= _HASHED_FROM
+    hashed, end = np.full(may_hash * ((1 << _HASH_BITS) + _FEW + 1), -1, np.int64), np.int64(0)
     no_table, none_opened = new_table(0), np.zeros(_FEW, np.bool_)
     for segment in range(len(offsets) - 1):
         start, stop = offsets[segment], offsets[segment + 1]

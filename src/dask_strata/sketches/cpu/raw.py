@@ -92,7 +92,8 @@ def sample(raw: Raw, size: int, with_zeros: bool) -> Keys:
 @kernel
 def present(raw: Raw, skip_zeros: bool, out: Keys) -> tuple[int, int]:
     """Write the keys that count. Returns their number, and that of the missing ones."""
-    rows, keys, end, missing = np.arange(TILE).astype(np.uint32), np.empty(TILE, np.int64), 0, 0
+    room = min(TILE, length(raw))
+    rows, keys, end, missing = np.arange(room).astype(np.uint32), np.empty(room, np.int64), 0, 0
     for start in range(0, length(raw), TILE):
         tile = cut(raw, start, start + TILE)
         keys_at(tile, rows[: length(tile)], keys)
