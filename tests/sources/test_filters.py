@@ -249,6 +249,20 @@ def test_hive_folders_that_cannot_match_are_not_opened(tmp_path):
     assert rows(nothing, None).shape == (0, 2)
 
 
+@pytest.mark.parametrize("kind", ["csv", "csv.gz", "parquet"])
+@pytest.mark.parametrize("filters", [[("month", ">", 12)], [("month", "is", None)]])
+def test_a_filter_may_rule_out_every_file(tmp_path, kind, filters):
+    frame = pd.DataFrame({"k": ["a", "b"], "v": [1.5, 2.5]})
+    (tmp_path / "month=6").mkdir()
+    writer = frame.to_parquet if kind == "parquet" else frame.to_csv
+    writer(tmp_path / "month=6" / f"a.{kind}", index=False)
+    nothing = ds.open_dataset(tmp_path, filters=filters)
+    assert rows(nothing, None).shape == by_pandas(frame.assign(month=6), [filters]).shape == (0, 3)
+    assert (nothing.index.n_rows, ds.sketch(nothing).compute().count["v"]) == (0, 0)
+    assert np.isnan(ds.exact_quantile(nothing)["v"])
+    assert ds.exact_quantile(nothing, by="k").empty
+
+
 def test_workers_filter_and_count(table, client):
     frame, root, _ = table
     filters = [[("n", ">=", 1), ("s", "!=", "a")], [("k", "==", 0)]]

@@ -21,7 +21,7 @@ from dask_strata.sources.filters import literals
 from dask_strata.sources.filters.conditions import Condition, Filter
 from dask_strata.sources.parquet import RowGroups
 from dask_strata.sources.pieces import PlacedSpan
-from dask_strata.sources.runs import Bounds, hive_columns
+from dask_strata.sources.runs import Bounds, NoRows, hive_columns
 
 _MAYBE = np.ones(1, bool)
 
@@ -53,8 +53,7 @@ def spans_to_read(spans: Sequence[PlacedSpan], filter: Filter, schema: Schema) -
         if span.n_rows and flags.any():
             span = span.keeping(flags) if isinstance(span, RowGroups | DeltaRows) else span
             kept += [replace(placed, span=span)] if span.n_rows else []
-    first: Any = spans[0].span
-    return kept or [replace(spans[0], span=replace(first, n_rows=0), matrix=None)]
+    return kept or [replace(spans[0], span=NoRows(spans[0].span.file), matrix=None)]
 
 
 def _as(columns: Mapping[Any, Any], kinds: Mapping[Hashable, pa.DataType]) -> dict[Any, Any]:
