@@ -1,11 +1,15 @@
 """Time buckets equal pandas', however the rows are partitioned."""
 
+import datetime as dt
+
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import cut_up
+from pandas.api.typing import SeriesGroupBy
 
 import dask_strata as ds
 
@@ -104,3 +108,35 @@ def test_dates_in_hive_folders_and_other_text_have_buckets(freq, tmp_path):
         assert_same(sketch, counts_by_pandas(frame, pd.Grouper(key="day", freq=freq)))
     with pytest.raises(ds.StrataError, match=r"'day' is text .*01/02/2024"):
         ds.exact_quantile(spelt.assign(day="01/02/2024"), by=by)
+
+
+@pytest.mark.parametrize(
+    ("end", "freq", "zone"),
+    [("max", "W", None), ("max", "ME", None), ("min", "D", None), ("min", "h", None),
+     ("max", "D", "Asia/Tokyo")],
+)  # fmt: skip
+def test_a_bucket_beyond_the_range_of_its_type_is_refused(end, freq, zone):
+    ticks = [getattr(pd.Timestamp, end).value, pd.Timestamp("2024-05-05").value]
+    table = pa.table({"t": pa.array(ticks, pa.timestamp("ns", zone)), "x": [1, 2]})
+    with pytest.raises(ValueError, match=f"buckets of {freq}.* cannot hold"):
+        ds.exact_quantile(table, by=pd.Grouper(key="t", freq=freq))
+
+
+def test_buckets_may_count_from_the_year_1():
+    days = [dt.date(1, 1, 1), dt.date(2024, 5, 5), dt.date(9999, 12, 31)]
+    frame = pd.DataFrame({"t": np.array(days, "M8[us]"), "x": [1, 2, 3]})
+    found = ds.exact_quantile(frame, by=pd.Grouper(key="t", freq="7D"))
+    assert [each.date() for each in found.index] == [
+        day - dt.timedelta((day - days[0]).days % 7) for day in days
+    ]
+
+
+def test_no_buckets_are_made_between_times_that_lie_far_apart(monkeypatch):
+    days = [dt.date(1, 1, 1), dt.date(2024, 5, 5), dt.date(2024, 5, 6), dt.date(9999, 12, 20)]
+    made, size = [], SeriesGroupBy.size
+    monkeypatch.setattr(SeriesGroupBy, "size", lambda own: made.append(own.ngroups) or size(own))
+    frame = pd.DataFrame({"t": np.array(days, "M8[us]"), "x": [1, 2, 3, 4]})
+    found = ds.exact_quantile(frame, by=pd.Grouper(key="t", freq="W"))
+    sundays = [day + dt.timedelta(6 - day.weekday()) for day in days]
+    assert [each.date() for each in found.index] == sundays
+    assert 0 < sum(made) < 100

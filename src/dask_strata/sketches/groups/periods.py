@@ -5,7 +5,9 @@ pandas counts buckets such as "7h" or "2W" from the data's first day. Those need
 """
 
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +22,7 @@ from dask_strata.columns.blocks import arrow_block
 from dask_strata.errors import InvalidValueError, listing
 
 _HOUR, _DAY = pd.Timedelta(hours=1), pd.Timedelta(days=1)
+_FAR_HALF_DAYS = 2 * 3650
 _UTC = ("+00:00", "Etc/UTC")
 
 
@@ -96,12 +99,26 @@ class Period:
         nulls = arrow_block([times], np.zeros(1, np.int64)).nulls
         known = times if nulls is None else times.filter(~nulls)
         found = np.zeros(len(times), np.int64)
-        found[slice(None) if nulls is None else ~nulls] = (
-            self._by_calendar(known, unit)
-            if step is None
-            else self._by_step(known, step.value // unit, unit)
-        )
+        found[slice(None) if nulls is None else ~nulls] = self._buckets(known, unit)
         return pa.array(found, kind, mask=nulls)
+
+    def _buckets(self, times: pa.Array, unit: int) -> Any:
+        step, ticks = self._step, _ticks(times)
+        ends = [ticks.argmin(), ticks.argmax()]
+        with suppress(pd.errors.OutOfBoundsDatetime, OverflowError):
+            found = (
+                self._by_calendar(times, unit)
+                if step is None
+                else self._by_step(times, step.value // unit, unit)
+            )
+            # A label beyond one end of the type wraps round to the other.
+            if (np.abs(found[ends].astype(float) - ticks[ends]) < 2.0**63).all():
+                return found
+        first, last = np.datetime_as_string(ticks[ends].view(f"M8[{times.type.unit}]"), "D")
+        raise InvalidValueError(
+            f"Times from {first} to {last} have buckets of {self.freq} that {times.type} cannot "
+            "hold. Filter out the rows at that end, or convert the column to a coarser unit."
+        )
 
     def _origin(self, zone: Any) -> pd.Timestamp:
         """A time at which a bucket begins."""
@@ -109,7 +126,9 @@ class Period:
         named = {"start": first, "epoch": pd.Timestamp("1970-01-01")}
         named["start_day"] = first.tz_localize(None).normalize()
         origin = named[self.origin] if self.origin in named else pd.Timestamp(self.origin)
-        return _in_zone(origin, zone) + pd.Timedelta(self.offset)
+        shift = pd.Timedelta(self.offset)
+        # Nanoseconds do not reach the year 1, which often stands for an unknown date.
+        return _in_zone(origin, zone) + (shift if self.offset % 1000 else shift.as_unit("us"))
 
     def _by_step(self, times: pa.Array, step: int, unit: int) -> Any:
         ticks = clock = _ticks(times)
@@ -138,7 +157,12 @@ class Period:
                 anchor += pd.Timedelta(hours=12).as_unit("s")
             anchor = self._moved_back(anchor, moments[0], freq)
             moments, codes = moments.insert(0, anchor), codes + 1
-        sizes = pd.Series(0, moments).groupby(self._grouper(freq)).size()
+        # pandas makes every bucket in between, which takes seconds up to a date in the year 9999.
+        cuts = np.flatnonzero(np.diff(halves) > _FAR_HALF_DAYS) + 1 if freq.n == 1 else []
+        sizes = pd.concat(
+            pd.Series(0, moments[start:stop]).groupby(self._grouper(freq)).size()
+            for start, stop in pairwise([0, *cuts, len(moments)])
+        )
         labels = sizes.index.repeat(sizes.to_numpy()).as_unit("s")
         wall = pd.DatetimeIndex(
             (labels.asi8 * (10**9 // unit) + shift).astype(f"M8[{times.type.unit}]")
