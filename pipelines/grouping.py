@@ -98,6 +98,8 @@ def _fitted(key: GroupKey, dtype: Any, feed: Feed) -> GroupKey:
         return replace(key, categories=plain_categories(dtype) or key.categories)
     dtype = dtype.categories.dtype if isinstance(dtype, pd.CategoricalDtype) else dtype
     family, _, zone = types.parts(types.of_dtype(dtype))
+    if dtype == "float64":
+        return key  # Readers give that type to a column without values. Reading refuses any other.
     if family not in ("timestamp", "date", types.NULL, types.OTHER):
         raise timeless(key.name, dtype)
     if not key.period.needs_start(zoned=bool(zone)):

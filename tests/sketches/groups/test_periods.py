@@ -140,3 +140,17 @@ def test_no_buckets_are_made_between_times_that_lie_far_apart(monkeypatch):
     sundays = [day + dt.timedelta(6 - day.weekday()) for day in days]
     assert [each.date() for each in found.index] == sundays
     assert 0 < sum(made) < 100
+
+
+@pytest.mark.parametrize("freq", ["D", "7D"])
+@pytest.mark.parametrize("lines", ["", ",5\n,7\n"])
+def test_a_file_without_any_time_has_the_missing_key(tmp_path, freq, lines):
+    (tmp_path / "a.csv").write_text("t,x\n2024-01-31,1\n")
+    (tmp_path / "b.csv").write_text("t,x\n" + lines)
+    by, blank = pd.Grouper(key="t", freq=freq), pd.read_csv(tmp_path / "b.csv")
+    dated, undated = (ds.sketch(tmp_path / f"{name}.csv", by=by).compute() for name in "ab")
+    expected = [(pd.Timestamp("2024-01-31"), 1), *[(pd.NaT, len(blank))] * bool(lines)]
+    assert list(undated.merge(dated).count["x"].items()) == expected
+    assert list(dated.update(tmp_path / "b.csv").count["x"].items()) == expected
+    with pytest.raises(TypeError, match="only timestamps and dates"):
+        ds.exact_quantile(pd.DataFrame({"t": [1.5, np.nan], "x": 1}), by=by)
