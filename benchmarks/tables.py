@@ -78,7 +78,7 @@ def s3(_):
         server.requests.clear()
         assert ds.open_dataset("s3://bucket/events").index.n_rows == n_files * n_rows
         each = len(server.requests) / n_files
-    print(f"Opening {n_files:,} files of {len(body) / 1e3:.0f} kB on S3: {each:.2f} requests a file")
+    print(f"Opening {n_files:,} files of {len(body) / 1e3:.0f} kB: {each:.2f} requests a file")
 
 
 if __name__ == "__main__":

@@ -288,7 +288,7 @@ class Sketch(HtmlView):
             With a number, an infinity gets one more bin. Times, decimals and integers from 2**53
             get edges of their own type, and fewer bins if it has too few values in that range.
         """
-        return histogram_of(narrowed(self, [column])._summary, _plain(bins))
+        return histogram_of(summary_of(self, [column]), _plain(bins))
 
     @property
     def eps(self) -> float:
@@ -386,12 +386,17 @@ def summary_in(sketch: Sketch) -> TableSummary:
     return summary
 
 
+def summary_of(sketch: Sketch, names: Iterable[Hashable] | None = None) -> AnySummary:
+    """The summary of any sketch, or of some of its columns in this order."""
+    summary = sketch._summary
+    if names is None:
+        return summary
+    return summary.take(Schema.of_columns(summary.names, summary.types).positions(names))
+
+
 def narrowed(sketch: Sketch, names: Iterable[Hashable]) -> Sketch:
     """A sketch of some of the columns, in this order."""
-    summary = sketch._summary
-    return Sketch._of(
-        summary.take(Schema.of_columns(summary.names, summary.types).positions(names))
-    )
+    return Sketch._of(summary_of(sketch, names))
 
 
 def distances(earlier: Sketch, new: Sketch) -> pd.DataFrame:

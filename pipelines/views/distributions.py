@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from dask_strata.columns import types, values
 from dask_strata.columns.ragged import Flags
-from dask_strata.pipelines.sketching import AnySummary, Sketch, narrowed
+from dask_strata.pipelines.sketching import AnySummary, Sketch, summary_of
 from dask_strata.pipelines.views.charts import Curve, Floats, chart, gallery
 from dask_strata.pipelines.views.markup import table
 from dask_strata.pipelines.views.text import percent, shortened, value_text
@@ -41,7 +41,7 @@ class Distribution:
 
 def distributions(sketch: Sketch, names: Sequence[Hashable], shares: Floats) -> list[Distribution]:
     """One for each of `names`, or for each of its groups, through the quantiles at `shares`."""
-    summary = narrowed(sketch, names)._summary
+    summary = summary_of(sketch, names)
     keys, errors = summary.quantiles(shares)
     kinds, found = np.repeat(summary.types, summary.n_groups), []
     for own, error, type_, known in zip(keys, errors, kinds, summary.has_values, strict=True):
@@ -132,7 +132,7 @@ def _chart(name: Hashable, found: Sequence[Distribution]) -> Markup:
 
 def sketch_table(sketch: Sketch, most: int, hint: str = "") -> Markup:
     """The first columns' counts, quartiles and error."""
-    part = narrowed(sketch, sketch.columns[:most])._summary
+    part = summary_of(sketch, sketch.columns[:most])
     named = zip(part.names, part.types, figure_rows(part), strict=True)
     rows = ((str(name), type_, *figures) for name, type_, figures in named)
     return table(["column", "type", *FIGURES], rows, len(sketch.columns) - most, hint)

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 from markupsafe import Markup
 
+from dask_strata.pipelines.sketching import summary_of
 from dask_strata.pipelines.summaries import model_summary
 from dask_strata.pipelines.views.distributions import sketch_table
 from dask_strata.pipelines.views.groups import group_table
@@ -56,7 +57,7 @@ def _dataset(data: Any) -> list[Markup]:
 def _sketch(sketch: Any) -> list[Markup]:
     if not len(sketch.columns):
         return [facts({"columns": 0, "eps": sketch.eps})]
-    summary, width = sketch._summary, len(sketch.columns)
+    summary, width = summary_of(sketch), len(sketch.columns)
     worst = percent(summary.rank_error.max(initial=0))
     figures = {"columns": width, "eps": sketch.eps, "worst rank error": worst}
     most = _rows_shown(width * summary.n_groups)

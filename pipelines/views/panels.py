@@ -9,7 +9,7 @@ import pandas as pd
 from dask_strata.columns import types
 from dask_strata.extras import require
 from dask_strata.pipelines.histograms import weights_up_to
-from dask_strata.pipelines.sketching import Sketch
+from dask_strata.pipelines.sketching import Sketch, summary_of
 from dask_strata.pipelines.views.charts import Floats
 from dask_strata.pipelines.views.distributions import (
     Distribution,
@@ -39,7 +39,7 @@ def cdf(panel: Any, sketch: Sketch) -> None:
 
 def tail(panel: Any, sketch: Sketch) -> None:
     """Out to the last row, on a scale where 99%, 99.9% and 99.99% are equally far apart."""
-    digits = math.log10(2 * max(sketch._summary.count.max(), 10))
+    digits = math.log10(2 * max(summary_of(sketch).count.max(), 10))
     shares = 1 / (1 + 10 ** np.linspace(digits, -digits, 601))
     _curves(panel, distributions(sketch, sketch.columns, shares))
     panel.set_yscale("logit", nonpositive="clip")
@@ -72,7 +72,7 @@ def _scale(set_limits: Any, x: Floats, unit: str) -> list[str]:
 
 def histogram(panel: Any, sketch: Sketch) -> None:
     """Of the middle 99% of each group, in bars of a round width."""
-    summary = sketch._summary
+    summary = summary_of(sketch)
     [type_], known = summary.types, summary.has_values
     keys = summary.quantiles(np.linspace(0.005, 0.995, 199))[0][known].ravel()
     x, unit = on_axis(keys, type_), unit_of(type_)

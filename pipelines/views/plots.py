@@ -9,7 +9,7 @@ from dask_strata import checks
 from dask_strata.errors import InvalidValueError
 from dask_strata.extras import require
 from dask_strata.pipelines.roles import as_names
-from dask_strata.pipelines.sketching import Sketch, narrowed
+from dask_strata.pipelines.sketching import Sketch, summary_of
 from dask_strata.pipelines.views import panels as draw
 from dask_strata.pipelines.views.groups import group_titles, largest_groups
 from dask_strata.pipelines.views.text import percent, shortened
@@ -29,12 +29,12 @@ _KINDS = {
 def plot_sketch(
     sketch: Sketch, columns: Hashable | Iterable[Hashable] | None, kind: str | None
 ) -> Any:
-    kinds = ["groups", *_KINDS] if sketch._summary.by else list(_KINDS)
+    kinds = ["groups", *_KINDS] if summary_of(sketch).by else list(_KINDS)
     kind = kinds[0] if kind is None else checks.choice("kind", kind, kinds)
     names = sketch.columns[:DEFAULT_PANELS] if columns is None else as_names(columns)
     if not 1 <= len(names) <= MOST_PANELS:
         raise InvalidValueError(f"A plot takes 1 to {MOST_PANELS} columns, not {len(names):,}.")
-    summary, notes, legend = narrowed(sketch, names)._summary, [], []
+    summary, notes, legend = summary_of(sketch, names), [], []
     if not summary.n_groups:
         raise InvalidValueError("The sketch has no rows, and so no groups to plot.")
     if columns is None and len(sketch.columns) > len(names):
