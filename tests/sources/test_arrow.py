@@ -6,6 +6,7 @@ import duckdb
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute
 import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
@@ -83,6 +84,43 @@ def test_nothing_is_copied_and_a_task_takes_only_its_rows(monkeypatch):
     pickled = pickle.dumps(piece)
     assert len(pickled) < frame.estimated_size() / 5
     np.testing.assert_array_equal(pickle.loads(pickled).read(feed.selection, "cpu").column(0), read)
+
+
+@pytest.mark.parametrize("kind", ["polars", "parquet", "ipc"])
+def test_text_inside_lists_and_structs_is_filtered(tmp_path, kind):
+    tags = [["a", "a text too long to lie in a view"], None, ["b", None]]
+    frame = pl.DataFrame(
+        {
+            "x": [1, 2, 3],
+            "list": tags,
+            "array": pl.Series(tags, dtype=pl.Array(pl.String, 2)),
+            "struct": [{"tags": own, "bytes": b"c"} for own in tags],
+        }
+    )
+    data, file = frame, tmp_path / "file"
+    if kind == "parquet":
+        frame = frame.drop("array")  # Arrow cannot read a missing one back.
+        pq.write_table(pa.table(frame), data := file)
+    elif kind == "ipc":
+        frame.write_ipc(file)
+        data = pyarrow.dataset.dataset(file, format="ipc")
+    else:
+        frame = data = frame.with_columns(kinds=pl.col("list").cast(pl.List(pl.Categorical)))
+    found = pa.Table.from_pandas(rows(data, filters=[("x", "!=", 1)]), preserve_index=False)
+    assert found.to_pylist() == frame.filter(pl.col("x") != 1).to_dicts()
+
+
+def test_runs_of_equal_values_are_values():
+    values = pa.array([4, 4, None, None, 9, 4])
+    table = pa.table({"x": pyarrow.compute.run_end_encode(values)})
+    assert rows(table)["x"].tolist() == [4, 4, pd.NA, pd.NA, 9, 4]
+    assert ds.exact_quantile(table, [0.5, 1])["x"].tolist() == [4, 9]
+
+
+def test_a_polars_type_that_arrow_lacks_is_named():
+    frame = pl.DataFrame({"x": [1.5], "wide": pl.Series([1], dtype=pl.Int128)})
+    with pytest.raises(ds.StrataError, match=r"'wide' .* is Int128.* Cast it"):
+        ds.sketch(frame)
 
 
 def test_one_column_and_no_rows():

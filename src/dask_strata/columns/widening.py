@@ -42,7 +42,28 @@ def plain_type(stored: pa.DataType) -> pa.DataType:
         return pa.large_binary()
     if pa.types.is_decimal(stored) and stored.precision <= 38:
         return pa.decimal128(stored.precision, stored.scale)
-    return pa.float32() if stored == pa.float16() else stored
+    return pa.float32() if stored == pa.float16() else without_views(stored)
+
+
+def without_views(kind: pa.DataType) -> pa.DataType:
+    """Polars keeps text as views, also in lists and structs. Few of Arrow's kernels take those."""
+
+    def inner(field: pa.Field) -> pa.Field:
+        return field.with_type(without_views(field.type))
+
+    if kind in (pa.string_view(), pa.binary_view()):
+        return plain_type(kind)
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, without_views(kind.value_type), kind.ordered)
+    if pa.types.is_struct(kind):
+        return pa.struct(map(inner, kind))
+    if pa.types.is_map(kind):
+        return pa.map_(inner(kind.key_field), inner(kind.item_field), kind.keys_sorted)
+    if pa.types.is_large_list(kind):
+        return pa.large_list(inner(kind.value_field))
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(inner(kind.value_field), kind.list_size)
+    return pa.list_(inner(kind.value_field)) if pa.types.is_list(kind) else kind
 
 
 def unite(name: Hashable, seen: Mapping[ColumnType, str]) -> pa.DataType:

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dask_strata.columns import widening
 from dask_strata.device import Device, on_gpu
@@ -85,17 +86,15 @@ def _piece_from(buffer: pa.Buffer) -> ArrowPiece:
 
 
 def _without_views(values: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Polars keeps text as views, which few of Arrow's kernels take."""
-    kind = values.type
-    is_coded = pa.types.is_dictionary(kind)
-    if (kind.value_type if is_coded else kind) not in (pa.string_view(), pa.binary_view()):
-        return values
-    plain = widening.plain_type(kind)
-    return values.cast(pa.dictionary(kind.index_type, plain) if is_coded else plain)
+    plain = widening.without_views(values.type)
+    return values if plain == values.type else values.cast(plain)
 
 
 def open_arrow(data: Any) -> Source:
     table = table_of(data)
+    for i, field in enumerate(table.schema):
+        if pa.types.is_run_end_encoded(field.type):
+            table = table.set_column(i, field.name, pc.run_end_decode(table.column(i)))
     dtypes = [
         widening.pandas_dtype(_read_as(column.type), nulls=column.null_count > 0)
         for column in table.columns
@@ -116,7 +115,7 @@ def table_of(data: Any) -> pa.Table:
         return data
     try:
         if _is(data, "polars", "DataFrame", "Series"):
-            return pa.table(data.to_frame() if hasattr(data, "to_frame") else data)
+            return _from_polars(reusable(data))
         if isinstance(data, pa.ChunkedArray) or hasattr(type(data), "__arrow_c_array__"):
             values = data if isinstance(data, pa.ChunkedArray) else pa.array(data)
             is_rows = pa.types.is_struct(values.type)
@@ -129,6 +128,21 @@ def table_of(data: Any) -> pa.Table:
             f"Cannot read the {type_name(data)} as Arrow: {error}. If it is a stream that was read "
             "before, make it again."
         ) from error
+
+
+def _from_polars(frame: Any) -> pa.Table:
+    try:
+        return pa.table(frame)
+    except pa.ArrowInvalid:
+        for name, dtype in frame.schema.items():
+            try:
+                pa.table(frame[name].head(0).to_frame())
+            except pa.ArrowInvalid as error:
+                raise InvalidTypeError(
+                    f"Column {name!r} of the Polars frame is {dtype}, for which Arrow has no type. "
+                    "Cast it or drop it."
+                ) from error
+        raise
 
 
 def _streamed(data: Any) -> pa.Table:
