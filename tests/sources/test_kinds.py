@@ -46,6 +46,21 @@ def test_a_table_whose_log_we_cannot_read(tmp_path, kind, mark):
         with pytest.raises(ds.StrataError, match=f"table is an Apache {kind} table"):
             ds.open_dataset(path)
     assert ds.open_dataset(table, format="parquet").index.n_rows == 2
+    (table / "data" / "k=1").mkdir()
+    FRAME.to_parquet(table / "data" / "k=1" / "0.parquet")
+    for part in ("data", "data/k=1", "data/*.parquet", "*/*.parquet"):
+        with pytest.warns(UserWarning, match=f"lie in the {kind} table {table},"):
+            ds.open_dataset(f"{table}/{part}")
+
+
+@pytest.mark.filterwarnings("error")
+def test_folders_called_data_and_metadata_are_no_table(tmp_path):
+    for folder in ("data", "metadata"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "metadata" / "columns.metadata.json").write_text("{}")
+    FRAME.to_parquet(tmp_path / "data" / "0.parquet")
+    for part in ("data", "data/*"):
+        assert ds.open_dataset(f"{tmp_path}/{part}").index.n_rows == 2
 
 
 def test_a_store_that_is_not_anndata(tmp_path):

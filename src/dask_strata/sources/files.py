@@ -176,7 +176,9 @@ def list_files(
                 root, found = _listed(fs, target, format)
         except (OSError, ValueError, ImportError) as error:
             kind = MissingFileError if isinstance(error, FileNotFoundError) else FileAccessError
-            problem = kind(f"Cannot open {path}: {error}")
+            # An object store's error is only the key.
+            is_bare = kind is MissingFileError and str(error).strip("/") in path
+            problem = kind(f"Cannot open {path}: {'there is nothing there.' if is_bare else error}")
             problem.errno = errno.EIO if isinstance(error, ConnectionError) else None
             raise problem from error
         listed = [File(fs, name, *found[name], root=root) for name in sorted(found, key=_natural)]
@@ -244,14 +246,14 @@ def _expand(fs: Any, target: str, format: str | None) -> tuple[str, Found]:
     if fs.isdir(target):
         if format in (None, "delta") and fs.isdir(log := f"{target}/{kinds.DELTA_LOG}"):
             return target, {log: (0, "")}
-        if format is None and "=" in posixpath.basename(target):
-            _warn_within_delta(fs, target)
+        if format is None and ("=" in posixpath.basename(target) or target.endswith("/data")):
+            _warn_within_table(fs, target)
         return target, _walk(fs, target)
     if not glob.has_magic(target) or fs.isfile(target):
         return posixpath.dirname(target), {target: _stamp(fs, target)}
     root = posixpath.dirname(re.split(r"[*?[]", target)[0])
     if format is None:
-        _warn_within_delta(fs, root)
+        _warn_within_table(fs, root)
     found: Found = {}
     for match, info in _less_markers(fs, fs.glob(target, detail=True)).items():
         if not _is_hidden(match[len(root) :]):
@@ -262,15 +264,36 @@ def _expand(fs: Any, target: str, format: str | None) -> tuple[str, Found]:
     return root, found
 
 
-def _warn_within_delta(fs: Any, folder: str) -> None:
+def _warn_within_table(fs: Any, folder: str) -> None:
     while "=" in posixpath.basename(folder):
         folder = posixpath.dirname(folder)
-    if folder and fs.isdir(f"{folder}/{kinds.DELTA_LOG}"):
-        warnings.warn(
-            f"These files lie in the Delta table {folder}, so some may have been replaced or "
-            "deleted. Open the table itself with filters, or set format to 'parquet'.",
-            stacklevel=7,
-        )
+    # Iceberg keeps its files in a folder called `data`.
+    for table in dict.fromkeys([folder, folder.removesuffix("/data")]):
+        if table and (kind := _kind_of_table(fs, table)):
+            advice = (
+                "Open the table itself with filters"
+                if kind == "Delta"
+                else f"Pass the Arrow table or stream that {kind}'s own library gives"
+            )
+            warnings.warn(
+                f"These files lie in the {kind} table {table}, so some may have been replaced or "
+                f"deleted. {advice}, or set format to 'parquet'.",
+                stacklevel=7,
+            )
+            return
+
+
+def _kind_of_table(fs: Any, folder: str) -> str:
+    # One may be allowed to list the files that were asked for, and nothing around them.
+    with suppress(OSError):
+        if fs.isdir(f"{folder}/{kinds.DELTA_LOG}"):
+            return "Delta"
+        if fs.isdir(f"{folder}/.hoodie"):
+            return "Hudi"
+        if fs.isdir(metadata := f"{folder}/metadata"):
+            found = kinds.whole_folders(fs.ls(metadata, detail=False), None)
+            return "Iceberg" if "Iceberg" in found.values() else ""
+    return ""
 
 
 def _walk(fs: Any, root: str) -> Found:
