@@ -8,6 +8,7 @@ import uuid
 
 import dask
 import faults
+import fsspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -180,6 +181,30 @@ class TestReading:
         for place in [*places, f"simplecache::{bucket.url}/up/t.parquet"]:
             found = ds.exact_quantile(place, 0.5, method="linear")
             np.testing.assert_allclose(found, frame.median(), err_msg=place)
+
+    @pytest.mark.parametrize("way", ["configuration", "options", "chained"])
+    def test_a_delta_log_is_read_from_the_store_of_its_files(self, bucket, server, way):
+        pytest.importorskip("deltalake").write_deltalake("delta", day(1))
+        bucket.fs.put("delta", f"{bucket.name}/delta", recursive=True)
+        url, options = f"{bucket.url}/delta", {"client_kwargs": {"endpoint_url": server.url}}
+        with s3_server.serving() as default:
+            if way == "configuration":
+                fsspec.config.conf["s3"], options = options, None
+            elif way == "chained":
+                url, options = f"simplecache::{url}", {"s3": options}
+            assert rows(url, storage_options=options)["id"].tolist() == ids(1)
+            assert not default.requests
+
+    @pytest.mark.parametrize("name", ["t#1", "t=é u"])
+    def test_a_delta_table_whose_name_is_no_url(self, bucket, shared_data, name):
+        pytest.importorskip("deltalake")
+        for table, key in [("simple_table", "t"), ("table-with-dv-small", name)]:
+            bucket.fs.put(str(shared_data / "delta" / table), f"{bucket.name}/{key}", True)
+        assert rows(f"{bucket.url}/{name}")["value"].tolist() == [*range(1, 9)]
+
+    def test_a_missing_path_is_called_so(self, bucket, events):
+        with pytest.raises(FileNotFoundError, match="event/: there is nothing there"):
+            ds.open_dataset(f"{bucket.url}/event/")
 
     def test_one_of_arrows_file_systems_is_no_store(self, bucket):
         write_day(1)

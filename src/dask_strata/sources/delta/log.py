@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import numpy as np
 import pyarrow as pa
@@ -76,7 +76,7 @@ def live_files(log: File, version: int | None, options: Mapping[str, Any]) -> li
     if posixpath.basename(log.path) != kinds.DELTA_LOG:
         raise InvalidValueError(f"{log.name} is a file. Give a Delta table as its folder.")
     with _reading(name, version):
-        table = require("deltalake").DeltaTable(name, version, _log_options(name, options))
+        table = _opened(log, version, options)
         features = set(table.protocol().reader_features or ())
         if unknown := sorted(features - _FEATURES):
             raise InvalidValueError(
@@ -120,9 +120,13 @@ def commits(log: File, options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """What the writers said of their commits, newest first."""
     name = posixpath.dirname(log.name)
     with _reading(name):
-        yield from (
-            require("deltalake").DeltaTable(name, None, _log_options(name, options)).history()
-        )
+        yield from _opened(log, None, options).history()
+
+
+def _opened(log: File, version: int | None, options: Mapping[str, Any]) -> Any:
+    # To fsspec, `#` and `%` are letters of a name. `deltalake` parses them as a URL's.
+    place = posixpath.dirname(log.name if log.is_local else quote(log.name, safe="/:@"))
+    return require("deltalake").DeltaTable(place, version, _log_options(log, options))
 
 
 @contextmanager
@@ -140,10 +144,12 @@ def _reading(table: str, version: int | None = None) -> Iterator[None]:
         raise kind(f"Cannot read {what} of the Delta table {table}: {error}") from error
 
 
-def _log_options(url: str, options: Mapping[str, Any]) -> dict[str, str]:
+def _log_options(log: File, options: Mapping[str, Any]) -> dict[str, str]:
     """fsspec's options for `deltalake`, which reaches the log through a client of its own."""
-    if not url.startswith("s3"):
+    if not log.name.startswith("s3"):
         return {name: value for name, value in options.items() if isinstance(value, str)}
+    # The file system's own include fsspec's configuration, and a chained URL's options for S3.
+    options = {**getattr(log.fs, "fs", log.fs).storage_options, **options}
     given = {**(options.get("client_kwargs") or {}), **options}
     own = {_S3_OPTIONS.get(name, name): value for name, value in given.items() if value}
     texts = {name: "true" if v is True else v for name, v in own.items() if name.startswith("aws_")}
