@@ -230,7 +230,7 @@ def _module(name, **members):
 
 _FUNCTIONS = """
     abs ascontiguousarray ceil clip concatenate cumsum diff frexp full isinf isnan ldexp maximum
-    minimum nan_to_num ones rint searchsorted stack take tensordot einsum where zeros
+    minimum nan_to_num nansum ones rint searchsorted stack take tensordot einsum where zeros
 """
 _TYPES = "float32 float64 int32 int64 uint64 nan"
 _DEVICE = SimpleNamespace(id=0, attributes={"MaxSharedMemoryPerBlockOptin": SHARED_BYTES})

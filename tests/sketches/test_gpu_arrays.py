@@ -250,3 +250,11 @@ def test_workers_exchange_entries_and_a_client_without_a_gpu_gets_the_same_sketc
     for own, other in zip(remote, local, strict=True):
         pd.testing.assert_frame_equal(own, other, check_exact=True)
     np.testing.assert_array_equal(remote[2]["x"], inverted_cdf(frame["x"], Q))
+
+
+def test_rows_are_scaled_to_a_total(cupy, values):
+    values[5] = 0
+    sums = np.nansum(values, axis=1, dtype=float, keepdims=True)
+    expected = np.nanquantile(values / np.where(sums, sums, 1) * 50, Q, 0, method="inverted_cdf")
+    data = ds.open_dataset(cupy.asarray(values), row_total=50)
+    np.testing.assert_allclose(ds.exact_quantile(data, Q), expected, rtol=1e-3)
