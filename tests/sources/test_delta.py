@@ -143,6 +143,12 @@ def test_mapped_columns_are_renamed_swapped_and_dropped(tmp_path, mode):
     assert rows(tmp_path, filters=[("a", ">", 4)])["b"].tolist() == [2]
 
 
+def test_a_pandas_index_that_became_a_column_has_its_values(tmp_path):
+    deltalake.write_deltalake(tmp_path, pd.DataFrame({"x": [1.5, 2.5, 3.5]}, [9, 3, 4]))
+    assert_as_deltalake_reads(tmp_path)
+    assert rows(tmp_path)["__index_level_0__"].tolist() == [9, 3, 4]
+
+
 def test_a_table_without_rows_keeps_its_columns(tmp_path):
     append(tmp_path, pa.table({"p": ["a"], "v": [1.5]}), partition_by="p").delete()
     assert rows(tmp_path).dtypes.astype(str).to_dict() == {"p": "string", "v": "float64"}

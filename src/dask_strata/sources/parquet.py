@@ -278,12 +278,12 @@ class _Fields(NamedTuple):
 
 
 @lru_cache(maxsize=16)
-def _fields(serialized: bytes) -> _Fields:
+def _fields(serialized: bytes, with_index: bool) -> _Fields:
     schema = pa.ipc.read_schema(pa.py_buffer(serialized))
     columns, leaf, row_bytes = [], 0, 0
     for name, stored in zip(schema.names, schema.types, strict=True):
         kind, n_leaves, n_bytes = _described(stored)
-        if not _UNNAMED_INDEX.fullmatch(name):
+        if with_index or not _UNNAMED_INDEX.fullmatch(name):
             is_nested = getattr(kind, "storage_type", kind).num_fields
             columns.append((name, kind, None if is_nested else leaf))
         leaf, row_bytes = leaf + n_leaves, row_bytes + n_bytes
@@ -314,7 +314,9 @@ def _run_steps(
     yield from pause
     reader, stamp = _reader(pa.BufferReader(data)), (len(data), zlib.crc32(data))
     yield from pause
-    footer, fields = reader.metadata, _fields(reader.schema_arrow.serialize().to_pybytes())
+    # In a Delta table, a stored pandas index is a column like any other.
+    fields = _fields(reader.schema_arrow.serialize().to_pybytes(), file.format == "delta")
+    footer = reader.metadata
     yield from pause
     check_unique(file, fields.names)
     groups = [footer.row_group(i) for i in range(footer.num_row_groups)]
