@@ -166,10 +166,12 @@ def choose_recipe(
         # Leave time for a thousand steps. A row costs a core about 15 us, and 12 ns a class scored.
         affordable = core_seconds / 1000 / (15e-6 + 12e-9 * sample_rate * shape.n_classes)
         largest = _power_of_two(min(2048 * math.ceil(n_ranks / 8), affordable), 128)
+    # Few rows of a small batch have any one sparse feature, so its steps would be mostly noise.
+    least = 128 if shape.n_sparse else 32
     many_classes = shape.n_classes > 512
     return Recipe(
         architecture,
-        batch_size=plan.batch_size or _batch_size(n_rows, plan.max_epochs, largest),
+        batch_size=plan.batch_size or _batch_size(n_rows, plan.max_epochs, least, largest),
         sample_rate=sample_rate,
         averaged=large_weights <= _MOST_AVERAGED_WEIGHTS,
         matrix_rate=0.02 if deep else 0.03,
@@ -212,10 +214,10 @@ def _architecture(shape: Shape, n_rows: int, width: int, embedding: int) -> Arch
     )
 
 
-def _batch_size(n_rows: int, max_epochs: int | None, largest: int) -> int:
+def _batch_size(n_rows: int, max_epochs: int | None, least: int, largest: int) -> int:
     """Return a power of two that leaves 24 steps or more an epoch, and some hundreds in all."""
     steps_per_epoch = max(24, 200 / (max_epochs or 200))
-    return min(largest, _power_of_two(n_rows / steps_per_epoch, 32))
+    return min(largest, _power_of_two(n_rows / steps_per_epoch, least))
 
 
 def _power_of_two(most: float, least: int) -> int:
