@@ -60,7 +60,8 @@ def quantiles(data: Grouped, q: Floats, method: str) -> tuple[GroupAnswers, pd.M
     if size <= held and (n_ranges * feed.npartitions <= _MOST_PIECES or not run.current_client()):
         parts += run.compute(_in_memory(data.leaves("exact_leaf", n_ranges), n_ranges, q, method))
     else:
-        n_ranges = max(math.ceil(size / most), busy, 1)
+        # Dask's shuffle holds several ranges at once, and makes several copies of each.
+        n_ranges = max(math.ceil(size / most * (3 if run.current_client() else 1)), busy, 1)
         ranges = data.leaves("exact_leaf", n_ranges)
         parts += through_disk(ranges, n_ranges, exact.selected, q, method, n_ranges)
     return exact.joined(grouping.by, parts)

@@ -13,6 +13,7 @@ from typing import Any
 import dask
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from dask.task_spec import List
 from dask.tokenize import tokenize
 
@@ -92,5 +93,7 @@ def _as_rows(items: Sequence[Any], number: int) -> pd.DataFrame:
 
 
 def _apply(rows: pd.DataFrame, function: Callable[..., Any], given: _Opaque) -> pd.Series:
+    # The shuffle's copies were Arrow's, whose allocator would keep the room from the selection.
+    pa.default_memory_pool().release_unused()
     items = [pickle.loads(each) for each in rows.sort_values("number")["pickled"]]
     return pd.Series([function(items, *given.args)], dtype=object, name="result")

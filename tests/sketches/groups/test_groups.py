@@ -1,6 +1,7 @@
 """Quantiles by group, against pandas and NumPy."""
 
 import datetime as dt
+import pickle
 from decimal import Decimal
 from pathlib import Path
 from uuid import UUID
@@ -172,6 +173,12 @@ def test_very_many_partitions_are_merged_before_they_are_split(monkeypatch):
         sketch = ds.sketch(data, by="k", eps=0.05).compute()
         assert sketch.count["x"].sum() == 50_000
         check_guarantee(sketch, frame)
+
+
+def test_a_range_travels_without_the_keys_of_the_others():
+    frame = pd.DataFrame({"k": np.arange(100_000), "x": 1.0})
+    whole = ds.sketch(frame, by="k").compute()._summary
+    assert len(pickle.dumps(whole.between(0, 1000))) < len(pickle.dumps(whole)) / 50
 
 
 def test_known_answers():

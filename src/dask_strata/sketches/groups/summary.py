@@ -111,11 +111,12 @@ class GroupSummary:
         )  # fmt: skip
 
     def between(self, first: int, stop: int) -> Self:
-        """Some neighbouring groups. Those of a single column share its memory."""
+        """Some neighbouring groups. The values of a single column share its memory."""
         if len(self.names) != 1 or self.entries is not None:
             return self.take(np.arange(len(self.names)), np.arange(first, stop))
         counts = self.counts and RowCounts(*(array[first:stop] for array in self.counts))
-        keys = [column[first:stop] for column in self.keys]
+        # The pickle of an Arrow slice holds the whole array, so the keys are copied.
+        keys = [pa.concat_arrays([column[first:stop]]) for column in self.keys]
         return replace(self, keys=keys, values=self.values.between(first, stop), counts=counts)
 
     @property
