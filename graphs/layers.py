@@ -103,6 +103,31 @@ def level(
     return stack(stage, tokenize(layer.name, combine, args, fan_in), calls, [layer])
 
 
+def bundled(leaves: Layer, stage: str, combine: Callable[..., Any]) -> Layer:
+    """A `level` whose tasks make their own leaves, one after another, so that there are few tasks.
+
+    They also make each leaf's input if that needs no other task and has no annotations.
+    """
+    layers = leaves.graph.layers
+    below = (layers[name] for name in leaves.graph.dependencies[leaves.name])
+    roots = {
+        key: node
+        for layer in below
+        if not layer.annotations
+        for key, node in layer.items()
+        if isinstance(node, Task) and not node.dependencies
+    }
+
+    def whole(key: tuple[str, int]) -> Task:
+        leaf: Task = layers[leaves.name][key]
+        return leaf.substitute({own: roots[own] for own in leaf.dependencies if own in roots})
+
+    keys = leaves.keys
+    groups = (keys[i : i + FAN_IN] for i in range(0, len(keys), FAN_IN))
+    calls = ((combine, List(*map(whole, group))) for group in groups)
+    return stack(stage, tokenize(leaves.name, combine), calls, [leaves])
+
+
 def literal(value: Any) -> DataNode:
     """An argument that Dask must not look into."""
     return DataNode(None, value)

@@ -4,14 +4,16 @@ import gc
 import weakref
 
 import dask
+import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+from dask.callbacks import Callback
 from dask.utils import key_split
 
 import dask_strata as ds
-from dask_strata.graphs import layers, run
+from dask_strata.graphs import layers, run, sketching
 from dask_strata.sources import parquet
 
 
@@ -95,3 +97,28 @@ def test_a_second_pass_keeps_no_partition_of_the_first_alive(job):
 def test_a_tree_keeps_its_inputs_in_order():
     leaves = layers.stack("leaf", "0" * 32, [(str, i) for i in range(70)])
     assert run.compute(layers.tree(leaves, "join", "".join)) == ["".join(map(str, range(70)))]
+
+
+@pytest.mark.parametrize("kind", ["made", "given", "derived", "array", "persisted"])
+def test_very_many_partitions_are_bundled_and_give_the_same_bytes(kind, monkeypatch, tmp_path):
+    values = np.random.default_rng(0).lognormal(size=(300, 200))
+    made = dd.from_map(lambda i: pd.DataFrame({"x": values[i]}), range(300))
+    data = {
+        "made": lambda: made,
+        "given": lambda: dd.from_pandas(pd.DataFrame({"x": values.ravel()}), 300),
+        "derived": lambda: made.cumsum(),
+        "array": lambda: da.from_array(values.reshape(-1, 1), 200) + 1,
+        "persisted": made.persist,
+    }[kind]()
+
+    def stored(name):
+        tasks = []
+        with dask.config.set(num_workers=2), Callback(pretask=lambda key, *_: tasks.append(key)):
+            ds.sketch(data, eps=0.01).compute().save(tmp_path / name)
+        return len(tasks), {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()}
+
+    n_tasks, expected = stored("apart")
+    monkeypatch.setattr(sketching, "MANY_PARTITIONS", 300)
+    fewer, found = stored("bundled")
+    assert found == expected
+    assert fewer <= n_tasks - 300 * (1 + (kind == "made"))
