@@ -11,9 +11,8 @@ from dask_strata import checks, storage
 from dask_strata.errors import InvalidValueError
 from dask_strata.graphs import prediction
 from dask_strata.learning.data import vocabulary
-from dask_strata.learning.data.labels import ClassWeight
+from dask_strata.learning.data.labels import ClassWeight, weighted_labels
 from dask_strata.learning.model.fitted import Model, top_k_of
-from dask_strata.partition import name_index
 from dask_strata.pipelines.dataset import is_lazy
 from dask_strata.pipelines.estimators.sharded import ShardedEstimator, check_evaluated
 
@@ -277,7 +276,8 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         meta = super()._meta(model, stop_reason, history)
         if isinstance(given := self._checked_class_weight(), Mapping):
             # JSON cannot hold every label, so classes go by their numbers.
-            numbers = vocabulary.look_up(model.encoder.classes, name_index(given)).tolist()
+            classes = model.encoder.classes
+            numbers = vocabulary.look_up(classes, weighted_labels(given, classes)).tolist()
             pairs = zip(numbers, given.values(), strict=True)
             meta["parameters"]["class_weight"] = [[i, weight] for i, weight in pairs if i >= 0]
         return meta

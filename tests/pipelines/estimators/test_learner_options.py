@@ -97,6 +97,19 @@ def test_class_weights_are_scikit_learns(dealt, given, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("given", "dtype"), [({0: 1, 1: 5}, bool), ({1: 5}, "boolean"), ({True: 5}, int)]
+)
+def test_class_weights_take_0_and_1_for_false_and_true(dealt, given, dtype, tmp_path):
+    labels = pd.Series(np.arange(60) % 2).astype(dtype)
+    fitted = quick(class_weight=given).fit(np.zeros((60, 1)), labels)
+    wanted = compute_class_weight(given, classes=fitted.classes_, y=labels.tolist())
+    found = sum(np.bincount(own.rows.labels, own.rows.weights, 2) for own, _ in dealt)
+    np.testing.assert_allclose(found / found.sum(), wanted / wanted.sum(), rtol=1e-5)
+    fitted.save(tmp_path / "model")
+    assert ShardedClassifier.load(tmp_path / "model").class_weight == given
+
+
+@pytest.mark.parametrize(
     ("given", "message"),
     [
         ("even", "must be 'balanced'"),

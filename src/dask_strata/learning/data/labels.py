@@ -35,6 +35,12 @@ def has_label(partition: Partition, layout: FeatureLayout) -> Flags:
     return layout.labels(partition)[0] >= 0
 
 
+def weighted_labels(given: Mapping[Hashable, float], classes: pd.Index) -> pd.Index:
+    """The keys of a `class_weight`. As in any dict, 0 and 1 are the same as False and True."""
+    kind = {"boolean": bool, "integer": int, "floating": float}.get(classes.inferred_type)
+    return name_index(kind(key) if kind and key in {0, 1} else key for key in given)
+
+
 @dataclass(frozen=True, eq=False)
 class LabelSurvey:
     counts: ValueCounts
@@ -116,7 +122,7 @@ class LabelSurvey:
             totals = np.append(self.weights, 0)[self._places(classes)]
             lightest = self.weights[self.weights > 0].min()
             return np.asarray(lightest / np.maximum(totals, lightest))
-        named = name_index(given)
+        named = weighted_labels(given, classes)
         found = vocabulary.look_up(named, classes)
         # A part of the data may lack a class, so a label alone that matches nothing is no mistake.
         if (found < 0).any() and (found >= 0).sum() < len(named):
