@@ -28,9 +28,10 @@ def train(
     weights: str | None,
 ) -> Result:
     check_columns(data, label, weights, groups)
+    texts = column_names(data, text_columns)
     if names := column_names(data, columns):
         roles = filter(None, [label, weights, groups])
-        data = open_dataset(data, columns=dict.fromkeys([*names, *roles]))
+        data = open_dataset(data, columns=dict.fromkeys([*names, *texts, *roles]))
     check_model_folder(output, checkpoint_dir)
     session.needs("torch")
     model = learner_for(
@@ -41,7 +42,7 @@ def train(
         max_epochs=max_epochs,
         checkpoint_dir=checkpoint_dir,
         random_state=seed,
-        text_columns=column_names(data, text_columns) or None,
+        text_columns=texts or None,
     )
     with session.working():
         model.fit(data, label, sample_weight=weights, groups=groups)

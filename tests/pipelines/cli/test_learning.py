@@ -50,3 +50,10 @@ def test_a_warning_is_shown():
     shown = strata("train", "events", "--label", "x", *QUICK).stderr
     assert "Warning: The label has 300 distinct numbers" in shown
     assert "--task regression" in shown
+
+
+def test_text_columns_join_those_that_columns_names():
+    write_day(1, day(1).assign(note=lambda frame: "to the " + frame.kind))
+    strata("train", "events", "--label", "kind", "-c", "x", "--text-columns", "note", *QUICK)
+    model = ds.ShardedClassifier.load("model")
+    assert (model.feature_names_in_.tolist(), model.text_columns) == (["x", "note"], ["note"])
