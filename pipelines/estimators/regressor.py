@@ -142,7 +142,8 @@ class ShardedRegressor(RegressorMixin, ShardedEstimator):  # type: ignore[misc]
         rows = self._labelled(data, y, sample_weight)
         found, read, unlabelled = prediction.residuals(self._model, rows.feed, rows.layout)
         check_evaluated(found.weight, read, unlabelled)
-        return found.metrics()
+        # As in scikit-learn, one row has no variance to explain.
+        return found.metrics() | ({"r2": math.nan} if read - unlabelled < 2 else {})
 
     def score(self, data: Any, y: Any, sample_weight: Any = None) -> float:
         """R², as `evaluate` gives it."""

@@ -38,3 +38,10 @@ def test_the_bins_keep_the_targets_mean_and_quantiles(name, weighted):
     )
     found = bins.quantiles(chances, q)[0]
     assert ((low <= found) & (found <= high)).all()
+
+
+def test_the_mean_of_a_sure_row_stays_within_the_targets_range():
+    values = np.array([0.0, 50, 100, 100, 100])
+    bins = TargetBins.of(summarise_target(values, None), len(values))
+    # As a softmax in float32 gives them, these add up to more than 1.
+    assert bins.mean(np.array([[1, 3e-8, 0]], np.float32))[0] >= values.min()

@@ -81,6 +81,14 @@ def test_metrics_over_partitions_equal_scikit_learns(model):
     assert model.score(test, "y", "w") == pytest.approx(wanted["r2"], rel=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:R.2 score is not well-defined")
+@pytest.mark.parametrize("n_rows", [1, 2])
+def test_r2_of_very_few_rows_equals_scikit_learns(model, n_rows):
+    test = TEST[:n_rows]
+    wanted = metrics.r2_score(test.y, model.predict(test))
+    assert model.score(test, "y") == pytest.approx(wanted, rel=1e-4, nan_ok=True)
+
+
 @pytest.mark.parametrize(("scale", "offset"), [(1e-200, 0), (1e200, 0), (1, 1e12)])
 def test_any_scale_and_offset_is_learnt_as_well(scale, offset):
     train, test = (rows.assign(y=rows.y * scale + offset) for rows in (TRAIN, TEST))

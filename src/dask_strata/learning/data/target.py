@@ -98,7 +98,8 @@ class TargetBins:
         """The mean of each row's distribution, given rows x bins."""
         # The chances add up to 1 only roughly, which must not scale a large offset.
         centre = self.means[np.searchsorted(self.shares.cumsum(), 0.5)]
-        return np.asarray(centre + np.einsum("rb,b->r", chances, self.means - centre))
+        found = centre + np.einsum("rb,b->r", chances, self.means - centre)
+        return np.asarray(found.clip(self.knots[0, 0], self.knots[-1, -1]))
 
     def quantiles(self, chances: NDArray[np.float32], q: Floats) -> Floats:
         """Rows x `q`. They never fall as `q` rises."""
