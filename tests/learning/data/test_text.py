@@ -1,5 +1,7 @@
 """Text columns, from their terms to a fitted and stored model."""
 
+import json
+
 import dask
 import dask.dataframe as dd
 import numpy as np
@@ -90,3 +92,12 @@ def test_free_text_that_is_not_named_is_warned_of():
 )
 def test_ids_and_wordy_categories_are_not_free_text(values):
     assert not text.is_free_text(ValueCounts.of(*pd.factorize(pd.Series(values))))
+
+
+def test_half_of_a_surrogate_pair_is_read_as_a_question_mark():
+    cut, plain = (
+        tickets(60).assign(title=lambda frame, end=end: frame.title + end)
+        for end in (json.loads('"\\ud83d"'), "?")
+    )
+    found, wanted = (quick(text_columns="title").fit(rows, "label") for rows in (cut, plain))
+    np.testing.assert_allclose(found.predict_proba(cut), wanted.predict_proba(plain), atol=1e-5)

@@ -164,7 +164,12 @@ class FeatureLayout:
         for place, name in enumerate(names):
             own = columns.get(place)
             codes, values = blank if own is None else vocabulary.factorize(own, name)
-            counts.append(text.hashed(codes, values, name))
+            try:
+                counts.append(text.hashed(codes, values, name))
+            except UnicodeEncodeError:
+                # pandas confuses texts that it cannot encode, so they are numbered afresh.
+                mended = pd.Series(own).map(text.encodable)
+                counts.append(text.hashed(*vocabulary.factorize(mended, name), name))
         return counts
 
     def sparse(self, partition: Partition, width: int) -> Any:

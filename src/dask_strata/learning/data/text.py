@@ -56,6 +56,11 @@ def hashed(codes: NDArray[np.intp], values: pd.Index, name: Hashable) -> csr_arr
     return csr_array(hstack([_WORDS.transform(texts), pieces], format="csr"))[codes]
 
 
+def encodable(value: object) -> object:
+    """Text with "?" for half of a surrogate pair, which JSON holds where an emoji was cut."""
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value
+
+
 def count_terms(counts: csr_array) -> ValueCounts:
     """How many rows have each term."""
     hashes, rows = np.unique(counts.indices, return_counts=True)
