@@ -8,6 +8,7 @@ import pandas as pd
 
 from dask_strata.errors import listing
 from dask_strata.learning.data.encoding import Encoder
+from dask_strata.pipelines.views.text import counted
 
 History = Mapping[str, Any]
 
@@ -104,7 +105,7 @@ def _guessing(encoder: Encoder, history: History) -> str | None:
     validated = [record for record in curve if record.get("validation_skill")]
     if validated:
         best = max(validated, key=lambda record: record["validation_skill"])
-        skill, rows = best["validation_skill"], "validation"
+        skill, rows = max(best["validation_skill"], curve[-1].get("vote_skill", 0)), "validation"
     else:
         best, rows = curve[-1], "training"
         skill = 1 - best["loss"] / guess["loss"] if guess["loss"] else 0.0
@@ -121,7 +122,10 @@ def _guessing(encoder: Encoder, history: History) -> str | None:
     accuracy, chance = best["validation_accuracy" if validated else "accuracy"], guess["accuracy"]
     if accuracy > chance + 3 * np.sqrt(chance * (1 - chance) / n_rows) + 1 / n_rows:
         return None
-    return f"its {rows} accuracy is {accuracy:.1%}, and the commonest class gives {chance:.1%}"
+    said = f"its {rows} accuracy is {accuracy:.1%}, and the commonest class gives {chance:.1%}"
+    if round(accuracy, 3) <= round(chance, 3):
+        return said
+    return f"{said}, a gap that luck could explain on {counted(n_rows, 'row')}"
 
 
 def _other_cause(stop_reason: str, history: History) -> str:
@@ -134,7 +138,8 @@ def _other_cause(stop_reason: str, history: History) -> str:
             "only identify rows or groups, or the labels are not in the rows' order."
         )
     if stop_reason != "converged" and history["epochs"] < 3:
-        return f"It stopped after {history['epochs']:.2g} epochs, so raise {stop_reason}."
+        epochs = f"{history['epochs']:.2g}"
+        return f"It stopped after {epochs} epoch{'s' * (epochs != '1')}, so raise {stop_reason}."
     return (
         "Likely the features say nothing about the label, or the labels are not in the rows' order."
     )

@@ -7,9 +7,12 @@ import pandas as pd
 import pytest
 import scipy.sparse
 from faults import blobs
+from scipy.stats import binomtest
+from sklearn.metrics import d2_log_loss_score
 
 from dask_strata import ShardedClassifier, ShardedRegressor, StrataError
 from dask_strata.learning.train.budget import Budget
+from dask_strata.pipelines.estimators.diagnosis import fit_warnings
 
 NOISE = np.random.default_rng(0).normal(size=(1000, 3))
 
@@ -29,6 +32,19 @@ def test_labels_that_the_features_say_nothing_about(estimator):
     (text,) = warned(NOISE, np.arange(1000) % 4, estimator, max_epochs=3)
     assert "no better than guessing" in text
     assert "not in the rows' order" in text
+
+
+@pytest.mark.filterwarnings("ignore:The model is no better")
+@pytest.mark.parametrize("n_right", [2, 3, 4])
+def test_a_lead_over_guessing_is_put_down_to_luck_only_if_there_is_one(n_right):
+    fitted = ShardedClassifier(max_epochs=1).fit(np.arange(5)[:, None], list("BTTBT"))
+    curve = [{"loss": 0.7, "accuracy": float(np.float32(n_right / 5))}]
+    history = {**fitted.history_, "curve": curve}
+    (text,) = fit_warnings(fitted._model.encoder, "max_epochs", history, None)
+    assert f"accuracy is {n_right / 5:.1%}, and the commonest class gives 60.0%" in text
+    assert ("a gap that luck could explain on 5 rows" in text) == (n_right > 3)
+    assert binomtest(n_right, 5, 0.6, alternative="greater").pvalue > 0.05
+    assert "after 1 epoch, so raise max_epochs" in text
 
 
 def test_a_single_class():
@@ -79,3 +95,17 @@ def test_genes_that_mostly_fail_to_match(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         fitted.predict(cells("e.h5ad", genes[:15]))
+
+
+@pytest.mark.parametrize("n_shards", [1, 2])
+def test_a_model_that_only_its_neighbours_make_useful_is_no_guess(n_shards):
+    points = np.random.default_rng(0).random((7000, 2))
+    squares = (points * 40).astype(int).sum(1) % 2
+    held_out = points[6000:], squares[6000:]
+    fitted = ShardedClassifier(time_limit=None, max_epochs=1, n_shards=n_shards)
+    fitted.fit(points[:6000], squares[:6000], validation=held_out)
+    last = fitted.history_["curve"][-1]
+    assert last["validation_accuracy"] < 0.55 < 0.6 < fitted.score(*held_out)
+    assert fitted.history_["warnings"] == []
+    wanted = d2_log_loss_score(held_out[1], fitted.predict_proba(held_out[0]))
+    assert last["vote_skill"] == pytest.approx(wanted, abs=1e-4)

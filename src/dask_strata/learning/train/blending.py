@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.special import entr
 from torch import Tensor
 
 from dask_strata.learning.data.batches import as_batch
@@ -69,8 +70,11 @@ class Blending:
         seconds = steps and 0.1 + steps * step_seconds
         return seconds if seconds <= _SHARE_OF_TIME * all_seconds else 0.0
 
-    def blended(self, piece: Snapshot, weights: Weights) -> Snapshot:
-        """Return this rank's piece of the model with these weights, with the vote if it helps."""
+    def blended(self, piece: Snapshot, weights: Weights) -> tuple[Snapshot, dict[str, float]]:
+        """Return this rank's piece of the model with these weights, with the vote if it helps.
+
+        The vote's figure for the last record of the history comes with it.
+        """
         group, judges = self._group, self._judges()
         classes = torch.cat(group.gather_uneven(weights[CLASSES]))
         embeddings = self._embed(weights, judges)
@@ -83,9 +87,9 @@ class Blending:
                 found = trial.best({"power": power}, arrays, voters.vote(*nearest, power))
                 best = min(best, found, key=lambda blend: blend.loss)
         if alone.loss - best.loss <= max(_LEAST_GAIN, trial.error(alone.losses - best.losses)):
-            return piece
+            return piece, {}
         kept = {f"{NEIGHBOURS}.{name}": array for name, array in best.arrays.items()}
-        return Snapshot(
+        model = Snapshot(
             {**piece.meta, NEIGHBOURS: best.settings},
             {**piece.body, **kept} if group.rank == 0 else piece.body,
             [
@@ -93,6 +97,7 @@ class Blending:
                 for part in piece.ranges
             ],
         )
+        return model, {"vote_skill": trial.skill(best.loss)}
 
     def _judges(self) -> Rows:
         """Return a random sample of this rank's validation rows of known classes."""
@@ -191,6 +196,12 @@ class _Trial:
             for own in (self._embeddings, embeddings)
         )
         return float(self._mean((true == self._labels).float() - (other == self._labels).float()))
+
+    def skill(self, loss: float) -> float:
+        """Return the share of a guess's log loss that is saved."""
+        own = self._shares.new_zeros(len(self._classes)).index_add_(0, self._labels, self._shares)
+        guessed = float(entr(self._group.gather(own).sum(0).cpu().numpy()).sum())
+        return 1 - loss / guessed if guessed > 0 else 0.0
 
     def error(self, values: Tensor) -> float:
         """Return the standard error of their mean."""

@@ -185,7 +185,8 @@ class _TrainingLoop:
             self._state.forget_best()
         model = self._state.model(self._network.pack())
         if not self._time.interrupted and 0 < self._seconds_to_blend() <= 2 * self._time.left:
-            model = self._blending.blended(model, self._state.best)
+            model, figures = self._blending.blended(model, self._state.best)
+            self._history.records[-1] |= figures
             self._time.lap("validation")
         return Outcome(
             model,
