@@ -146,7 +146,7 @@ class _Supervisor:
         while True:
             try:
                 self._scatter(passes, encoder, census)
-                return self._train(encoder)
+                return self._train(encoder, census)
             except GangBroken as broken:
                 self._gang.cancel()
                 self._note_restart(broken)
@@ -163,7 +163,7 @@ class _Supervisor:
                     raise
             step = self._checkpoints.step
             logger.warning("Time ran out, so the model is that of the checkpoint at step %d.", step)
-            return self._from_checkpoint(encoder, self._checkpoints.latest)
+            return self._from_checkpoint(encoder, census, self._checkpoints.latest)
 
     def _choose_workers(self, lost: Sequence[str]) -> list[str]:
         """A worker for each rank. After a loss, there are no more ranks than workers."""
@@ -230,7 +230,7 @@ class _Supervisor:
         if isinstance(validation, Labelled):
             passes.scatter_validation(gang, validation, encoder, census, self._factors)
 
-    def _train(self, encoder: Encoder) -> Fitted:
+    def _train(self, encoder: Encoder, census: Census) -> Fitted:
         gang, clock = self._gang, self._clock
         seals = gang.call("scatter_seal", worker_rank.seal)
         if not gang.wait(seals, clock.cutoff):
@@ -264,6 +264,7 @@ class _Supervisor:
             "steps": last.steps,
             "epochs": last.epochs,
         }
+        self._note_sampling(encoder, census, last.sample_rate, last.batch_size)
         model = Model(encoder, Snapshot.join([outcome.model for outcome in outcomes]))
         self._history["rows"]["kept"] = model.n_kept_rows
         return Fitted(model, last.stop_reason, self._history)
@@ -313,10 +314,12 @@ class _Supervisor:
             if late and (self._checkpoints.step or shown is None):
                 raise clock.too_short("the first step had not ended")
 
-    def _from_checkpoint(self, encoder: Encoder, checkpoint: Snapshot) -> Fitted:
+    def _from_checkpoint(self, encoder: Encoder, census: Census, checkpoint: Snapshot) -> Fitted:
         """The result when time has run out before a gang could finish."""
         self._clock.book("train")
         steps, curve = checkpoint.meta["step"], checkpoint.meta[TRAINING]["history"]["records"]
+        used = checkpoint.meta[TRAINING]["recipe"]
+        self._note_sampling(encoder, census, used["sample_rate"], used["batch_size"])
         past = {
             "steps": steps,
             "curve": self._curve(curve),
@@ -324,6 +327,12 @@ class _Supervisor:
         }
         history = {"share_read": 1.0, "shards": [], **self._history, **past}
         return Fitted(Model(encoder, stored.best_model(checkpoint)), "time_limit", history)
+
+    def _note_sampling(self, encoder: Encoder, census: Census, rate: float, n_rows: int) -> None:
+        """The training figures of sampled steps need a guess of their own to be judged by."""
+        if rate < 1 and encoder.target is None:
+            guess = census.labels.sampled_guess(encoder.classes, self._factors, rate, n_rows)
+            self._history["sampled_guess"] = guess
 
     def _curve(self, records: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """How often a regressor's likeliest bin is right says nothing of use."""

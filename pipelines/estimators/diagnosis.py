@@ -107,7 +107,7 @@ def _guessing(encoder: Encoder, history: History) -> str | None:
         best = max(validated, key=lambda record: record["validation_skill"])
         skill, rows = max(best["validation_skill"], curve[-1].get("vote_skill", 0)), "validation"
     else:
-        best, rows = curve[-1], "training"
+        best, rows, guess = curve[-1], "training", _training_guess(history)
         skill = 1 - best["loss"] / guess["loss"] if guess["loss"] else 0.0
     n_rows = max(history["rows"][rows], 1)
     if skill > min(_LEAST_GAIN / (n_rows * guess["loss"] or 1), 0.05):
@@ -123,16 +123,22 @@ def _guessing(encoder: Encoder, history: History) -> str | None:
     if accuracy > chance + 3 * np.sqrt(chance * (1 - chance) / n_rows) + 1 / n_rows:
         return None
     said = f"its {rows} accuracy is {accuracy:.1%}, and the commonest class gives {chance:.1%}"
+    if not validated and "sampled_guess" in history:
+        said = f"among the classes that a step scores, {said}"
     if round(accuracy, 3) <= round(chance, 3):
         return said
     return f"{said}, a gap that luck could explain on {counted(n_rows, 'row')}"
+
+
+def _training_guess(history: History) -> Any:
+    return history.get("sampled_guess", history["guess"])
 
 
 def _other_cause(stop_reason: str, history: History) -> str:
     last = history["curve"][-1]
     if history["guess"]["loss"] == 0:
         return "Check that y is the right column, and that no filter or weight removes the others."
-    if "validation_skill" in last and last["loss"] < _FAR_BETTER * history["guess"]["loss"]:
+    if "validation_skill" in last and last["loss"] < _FAR_BETTER * _training_guess(history)["loss"]:
         return (
             "It fits its training rows, but nothing carries over to others. Likely the features "
             "only identify rows or groups, or the labels are not in the rows' order."

@@ -2,6 +2,7 @@
 
 import warnings
 
+import dask
 import numpy as np
 import pandas as pd
 import pytest
@@ -109,3 +110,31 @@ def test_a_model_that_only_its_neighbours_make_useful_is_no_guess(n_shards):
     assert fitted.history_["warnings"] == []
     wanted = d2_log_loss_score(held_out[1], fitted.predict_proba(held_out[0]))
     assert last["vote_skill"] == pytest.approx(wanted, abs=1e-4)
+
+
+@pytest.mark.parametrize("validation", [0, 0.1])
+@pytest.mark.parametrize("skew", [0, 1])
+def test_sampled_steps_are_held_to_a_guess_among_their_own_classes(validation, skew):
+    rng = np.random.default_rng(0)
+    shares = 1 / np.arange(1, 1501) ** skew
+    labels = rng.choice(1500, 6000, p=shares / shares.sum()).astype(str)
+    fitted = ShardedClassifier(time_limit=None, max_epochs=1, class_sample_rate=0.05)
+    with (
+        dask.config.set({"strata.batch_size": 32}),
+        pytest.warns(UserWarning, match="no better than guessing.*raise max_epochs"),
+    ):
+        fitted.fit(rng.random((6000, 1)), labels, validation=validation)
+
+    # The steps of a model that knows only how common each class is, simulated.
+    codes = pd.factorize(labels)[0]
+    known, batches = np.bincount(codes) / 6000, rng.choice(codes, (4000, 32))
+    scored = rng.random((4000, len(known))) < 0.05
+    np.put_along_axis(scored, batches, values=True, axis=1)
+    odds = scored * known / scored.mean(0)
+    wanted = -np.log(np.take_along_axis(odds, batches, 1) / odds.sum(1, keepdims=True)).mean()
+    assert fitted.history_["sampled_guess"]["loss"] == pytest.approx(wanted, rel=0.02)
+
+
+def test_sampled_steps_that_learn_are_no_guess():
+    numbers = np.arange(6000) % 200
+    assert warned(numbers[:, None], numbers, max_epochs=1, class_sample_rate=0.05) == []

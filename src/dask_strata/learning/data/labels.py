@@ -139,10 +139,26 @@ class LabelSurvey:
         """The accuracy and loss of a model that knows only how common each class is."""
         if self.target is not None:
             return {"loss": 1.0}
+        return self._guess_among(classes, factors, np.ones(len(classes)))
+
+    def sampled_guess(
+        self, classes: pd.Index, factors: Floats | None, sample_rate: float, batch_size: int
+    ) -> dict[str, float]:
+        """About what `guess` scores among the classes of a sampled step, which is easier."""
+        rows = np.append(self.counts.rows, 0)[self._places(classes)]
+        absent = (1 - sample_rate) * (1 - rows / self.counts.rows.sum()) ** batch_size
+        return self._guess_among(classes, factors, np.maximum(1 - absent, sample_rate))
+
+    def _guess_among(
+        self, classes: pd.Index, factors: Floats | None, scored: Floats
+    ) -> dict[str, float]:
+        """A step raises each class's probability by the inverse of its chance of being `scored`."""
         weights = np.append(self.weights.clip(max=np.finfo(float).max), 0)[self._places(classes)]
         weights = weights / (weights.max() or 1) * (1 if factors is None else factors)
-        shares = weights[weights > 0] / weights.sum()
-        return {"accuracy": float(shares.max(initial=0)), "loss": float(-shares @ np.log(shares))}
+        shares, scored = weights[weights > 0] / weights.sum(), scored[weights > 0]
+        # The label is always scored, and the other classes add up to their own share.
+        chances = shares / (shares + scored * (1 - shares))
+        return {"accuracy": float(chances.max(initial=0)), "loss": float(-shares @ np.log(chances))}
 
     def _places(self, classes: pd.Index) -> NDArray[np.intp]:
         """Where each class is counted, or -1. A fit that resumes has the classes it began with."""

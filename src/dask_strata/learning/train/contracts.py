@@ -100,6 +100,8 @@ class Outcome:
         validation rows, each metric as ``validation_<name>``.
     seconds
         Where this attempt's time went: ``setup``, ``steps``, ``validation`` and ``checkpoints``.
+    sample_rate, batch_size
+        Those of the recipe, which say what classes the training loss was among.
     """
 
     model: Snapshot
@@ -108,3 +110,5 @@ class Outcome:
     epochs: float
     history: list[dict[str, Any]]
     seconds: dict[str, float]
+    sample_rate: float
+    batch_size: int

@@ -195,6 +195,8 @@ class _TrainingLoop:
             self._steps / self._layout.steps,
             self._history.records,
             self._time.spent,
+            self._recipe.sample_rate,
+            self._recipe.batch_size,
         )
 
     def _batches(self) -> Iterator[Minibatch]:
