@@ -140,10 +140,14 @@ def choose_recipe(
         width = 256
     architecture = _architecture(shape, n_rows, width, embedding)
     small = is_small(shape, n_rows)
-    deep = small and n_rows >= _DEEP_ROWS and not (shape.n_sparse or shape.bin_means)
+    tabular = small and n_rows >= _DEEP_ROWS and not shape.n_sparse
+    deep = tabular and not shape.bin_means
+    if tabular and len(shape.knots) <= 32:
+        # An amount says more than a class does, so fewer rows settle each piece of a curve.
+        bins = max(48, min(256, n_rows // (64 if shape.bin_means else 128)))
+        architecture = replace(architecture, bins=bins)
     if deep:
-        bins = max(48, min(256, n_rows // 128)) if len(shape.knots) <= 32 else architecture.bins
-        architecture = replace(architecture, bins=bins, depth=4, roughness=20.0)
+        architecture = replace(architecture, depth=4, roughness=20.0)
     if shape.n_sparse:
         architecture = replace(
             architecture,
@@ -176,7 +180,7 @@ def choose_recipe(
         averaged=large_weights <= _MOST_AVERAGED_WEIGHTS,
         matrix_rate=0.02 if deep else 0.03,
         class_rate=0.02 if many_classes else 0.01,
-        dropout=0.04 if deep and not gpu else 0.0,
+        dropout=0.04 if tabular and not gpu else 0.0,
         kept_entries=0.3,
         most_members=most_members,
     )
