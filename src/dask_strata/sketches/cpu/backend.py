@@ -28,6 +28,9 @@ from dask_strata.sketches.levels import interpolate
 from dask_strata.sketches.summary import ENTRY_DTYPES, Summary
 
 _NO_FLAGS, _NO_WEIGHTS = np.empty(0, bool), np.empty(0)
+#: Choosing a way for each segment costs more than it saves on shorter ones. Most of a sparse
+#: block's are far shorter than its longest. Every way counts so few values exactly.
+_SHORT, _SHORT_SPARSE = 512, 8192
 
 
 class CpuKernels:
@@ -35,7 +38,8 @@ class CpuKernels:
         return to_host(array)
 
     def summarise(self, block: Block, weights: Any, nonzero: bool, precision: Precision) -> Counted:
-        if weights is not None:
+        longest = np.diff(block.offsets).max(initial=0)
+        if weights is not None or longest < (_SHORT if block.rows is None else _SHORT_SPARSE):
             present, count, missing = _present(block, weights, nonzero)
             return Counted(self.count(present, precision), count, missing)
         raw = raw_of(to_host(block.values), to_host(block.nulls), types.zero_key(block.type))
