@@ -108,7 +108,7 @@ def measure(contender, folder, by, column, repeats):
             shutil.copy(path, small)
         contender(Path(small), by, column)
     times = []
-    while len(times) < repeats and sum(times) < 3:
+    while len(times) < repeats and (len(times) < 2 or sum(times) < 3):
         start = time.perf_counter()
         answers = contender(folder, by, column)
         times.append(time.perf_counter() - start)
