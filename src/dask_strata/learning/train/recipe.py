@@ -171,7 +171,8 @@ def choose_recipe(
         affordable = core_seconds / 1000 / (15e-6 + 12e-9 * sample_rate * shape.n_classes)
         largest = _power_of_two(min(2048 * math.ceil(n_ranks / 8), affordable), 128)
     # Few rows of a small batch have any one sparse feature, so its steps would be mostly noise.
-    least = 128 if shape.n_sparse else 32
+    # But if the epochs are given, larger batches could leave too few steps.
+    least = 128 if shape.n_sparse and not plan.max_epochs else 32
     many_classes = shape.n_classes > 512
     return Recipe(
         architecture,
