@@ -18,6 +18,7 @@ from dask_strata.pipelines.views.training import (
     model_warnings,
     shard_table,
 )
+from dask_strata.sketches.groups.summary import GroupSummary
 
 FEW_ROWS = 12
 _HINT = ". To see all, set pandas' option display.max_rows to None."
@@ -61,7 +62,7 @@ def _sketch(sketch: Any) -> list[Markup]:
     worst = percent(summary.rank_error.max(initial=0))
     figures = {"columns": width, "eps": sketch.eps, "worst rank error": worst}
     most = _rows_shown(width * summary.n_groups)
-    if not summary.by:
+    if not isinstance(summary, GroupSummary):
         return [facts(figures), sketch_table(sketch, most, _HINT)]
     by = ", ".join(shortened(key.name) for key in summary.by)
     return [

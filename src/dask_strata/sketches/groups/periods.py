@@ -158,7 +158,7 @@ class Period:
             anchor = self._moved_back(anchor, moments[0], freq)
             moments, codes = moments.insert(0, anchor), codes + 1
         # pandas makes every bucket in between, which takes seconds up to a date in the year 9999.
-        cuts = np.flatnonzero(np.diff(halves) > _FAR_HALF_DAYS) + 1 if freq.n == 1 else []
+        cuts = np.flatnonzero((np.diff(halves) > _FAR_HALF_DAYS) & (freq.n == 1)) + 1
         sizes = pd.concat(
             pd.Series(0, moments[start:stop]).groupby(self._grouper(freq)).size()
             for start, stop in pairwise([0, *cuts, len(moments)])
