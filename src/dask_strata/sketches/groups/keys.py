@@ -55,8 +55,7 @@ class GroupKey:
         if pa.types.is_floating(array.type):
             values = array.cast(widening.plain_type(array.type)).to_numpy(zero_copy_only=False)
             return pa.array(values + 0, from_pandas=True)
-        is_view = array.type in (pa.string_view(), pa.binary_view())
-        return array.cast(widening.plain_type(array.type)) if is_view else array
+        return array.cast(widening.without_views(array.type))
 
 
 def as_times(name: Hashable, array: pa.Array) -> pa.Array:
