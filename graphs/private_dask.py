@@ -1,7 +1,6 @@
 """Our uses of what Dask does not promise to keep. A test names each one that an upgrade breaks."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, Self
 
 from dask.dataframe.dask_expr import new_collection
@@ -27,7 +26,7 @@ def guarded(frame: Any, reads_from: Callable[[str], bool]) -> Any:
 
     Dask looks for `ReadParquet` among a frame's expressions, and refuses to overwrite a folder if
     `(str(expression.path).rstrip("/") + "/").startswith(folder)`. The expression that is added here
-    answers that question, and adds no task to the graph.
+    answers that question, also after `optimize`, and adds no task to the graph.
     """
     question = _PathsRead(_AnyPath(reads_from), frame.expr._name)
     return new_collection(_GuardedGraph(*frame.expr.operands, question))
@@ -50,6 +49,7 @@ class _PathsRead(ReadParquet):  # type: ignore[misc]
     _parameters = ["path", "frame_name"]  # noqa: RUF012
     _meta = None
     _filtered = False
+    _fusion_compression_factor = 1
 
     def __dask_tokenize__(self) -> str:
         return str(self.operand("frame_name"))
@@ -58,7 +58,7 @@ class _PathsRead(ReadParquet):  # type: ignore[misc]
         return None, None
 
     def _layer(self) -> dict[Any, Any]:
-        return {}  # `dask.optimize` builds a graph without lowering it.
+        return {}
 
     def _simplify_up(self, parent: Any, dependents: Any) -> None:
         return None
@@ -69,14 +69,3 @@ class _GuardedGraph(FromGraph):  # type: ignore[misc]
 
     def __dask_tokenize__(self) -> str:
         return str(self.operand("question")._name)
-
-    @cached_property
-    def _plain(self) -> Any:
-        token = self.operand("question").operand("frame_name").rpartition("-")[2]
-        return FromGraph(*self.operands[:-1], _determ_token=token)
-
-    def _simplify_down(self) -> Any:
-        return self._plain
-
-    def _lower(self) -> Any:
-        return self._plain

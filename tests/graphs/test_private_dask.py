@@ -8,6 +8,7 @@ import dask
 import dask.array as da
 import dask.dataframe as dd
 import dask.threaded
+import distributed  # noqa: F401  Its first import adds its defaults to the settings.
 import pandas as pd
 import pytest
 from commands import contents, day, write_day
@@ -61,11 +62,11 @@ def test_to_parquet_asks_each_read_parquet_expression_if_its_path_starts_with_th
     assert asked == [f"{tmp_path}/"]
 
 
-def test_an_expression_that_simplifies_or_lowers_to_from_graph_leaves_no_trace():
+def test_an_expression_with_an_empty_layer_adds_no_task():
     frame = dd.from_graph({("a", 0): day(1)}, day(1)[:0], (None, None), [("a", 0)], "a")
     ours = guarded(frame, bool)
-    assert ours.optimize().expr._name == frame.expr._name
-    assert set(ours.__dask_graph__()) == set(frame.__dask_graph__())
+    for same in (ours, ours.optimize()):
+        assert set(same.__dask_graph__()) == {("a", 0), *ours.__dask_keys__()}
     assert dask.optimize(ours)[0].compute().equals(day(1))
 
 
@@ -74,6 +75,8 @@ def test_no_frame_that_reads_a_folder_clears_it(events):
     model = ds.ShardedClassifier(max_epochs=1, n_shards=1).fit(day(1)[["x", "kind"]], "kind")
     frames = [
         read,
+        read.optimize(),
+        read[read.x > 0].assign(z=1).optimize(),
         ds.QuantileBinner().fit_transform(events),
         ds.QuantileBinner().fit_transform(read),
         read[read.x > 0].assign(z=1).repartition(npartitions=1),
