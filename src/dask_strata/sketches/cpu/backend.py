@@ -22,6 +22,7 @@ from dask_strata.sketches.cpu import (
 )
 from dask_strata.sketches.cpu.jit import frozen
 from dask_strata.sketches.cpu.raw import raw_of
+from dask_strata.sketches.cpu.repeats import ADDRESSED_FROM
 from dask_strata.sketches.cpu.scratch import scratch
 from dask_strata.sketches.kernels import Counted, Dealt, Precision, Runs, Slots
 from dask_strata.sketches.levels import interpolate
@@ -30,7 +31,7 @@ from dask_strata.sketches.summary import ENTRY_DTYPES, Summary
 _NO_FLAGS, _NO_WEIGHTS = np.empty(0, bool), np.empty(0)
 #: Choosing a way for each segment costs more than it saves on shorter ones. Most of a sparse
 #: block's are far shorter than its longest. Every way counts so few values exactly.
-_SHORT, _SHORT_SPARSE = 512, 8192
+_SHORT, _SHORT_SPARSE = ADDRESSED_FROM, counting.COUNTED_FROM
 
 
 class CpuKernels:

@@ -22,7 +22,7 @@ ROWS, WEIGHT, LOW, HIGH = range(4)
 SAMPLE = 4096
 #: Segments shorter than the first are sorted, and so are those shorter than the second that have
 #: more than a few distinct keys.
-_HASHED_FROM, _COUNTED_FROM = 256, 8192
+_HASHED_FROM, COUNTED_FROM = 256, 8192
 #: Up to this many distinct keys are counted in a hash table.
 _FEW, _HASH_BITS = 100, 11
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -221,7 +221,7 @@ def count_segments(
         own, own_weights, opened = keys[start:stop], weights[start:stop], none_opened
         table = _count_few(own, own_weights, hashed) if len(own) >= _HASHED_FROM else no_table
         passed, taken = 0.0, 0
-        if len(table) == 0 and len(own) >= _COUNTED_FROM:
+        if len(table) == 0 and len(own) >= COUNTED_FROM:
             buckets = np.empty(len(own), np.uint32)
             table = _count_many(own, own_weights, gap, exact, buckets)
             opened, own, own_weights = _tails(table, buckets, own, own_weights, gap)

@@ -15,7 +15,7 @@ from dask_strata.sketches.cpu.jit import kernel
 from dask_strata.sketches.cpu.raw import GOLDEN, Raw, cut, is_missing, keys_at, length, sample
 from dask_strata.sketches.cpu.sorting import sort_segments
 
-_ADDRESSED_FROM, _HASHED_FROM, LONGEST = 512, 4096, 2**32 - 1
+ADDRESSED_FROM, _HASHED_FROM, LONGEST = 512, 4096, 2**32 - 1
 _SLOT_BITS = 13
 Entries = tuple[Keys, Floats, Floats]
 
@@ -88,7 +88,7 @@ def _by_hashing(raw: Raw, skip: bool, out: Entries) -> tuple[int, int]:
 @kernel
 def count_repeats(raw: Raw, skip: bool, out: Entries) -> tuple[int, int]:
     """Returns the number of entries and of missing values. Zeros get no entry if `skip`."""
-    if not _ADDRESSED_FROM <= length(raw) <= LONGEST:
+    if not ADDRESSED_FROM <= length(raw) <= LONGEST:
         return -1, 0
     keys = sample(raw, 64, True)
     window = addressing.window_of(raw, keys, length(raw))

@@ -12,15 +12,13 @@ import numpy as np
 from dask_strata.columns.ragged import Floats, Ints
 from dask_strata.columns.types import Keys
 from dask_strata.sketches.cpu import spreading
-from dask_strata.sketches.cpu.counting import count_segments, write_sorted
+from dask_strata.sketches.cpu.counting import COUNTED_FROM, count_segments, write_sorted
 from dask_strata.sketches.cpu.jit import kernel
 from dask_strata.sketches.cpu.raw import Raw, cut, keys_at, length, present, sample
 from dask_strata.sketches.cpu.repeats import LONGEST, Entries, count_repeats
 from dask_strata.sketches.cpu.sorting import sort_segments
 from dask_strata.sketches.cpu.spreading import LANES
 from dask_strata.sketches.summary import TAIL
-
-_SPREAD_FROM = 8192
 
 
 @kernel
@@ -129,7 +127,7 @@ def count_raw(
         raw, end = cut(whole, offsets[segment], offsets[segment + 1]), out_offsets[segment]
         out = keys[end:], below[end:], upto[end:]
         size, missing[segment] = count_repeats(raw, skip, out)
-        if size < 0 and _SPREAD_FROM <= length(raw) <= LONGEST:
+        if size < 0 and COUNTED_FROM <= length(raw) <= LONGEST:
             size, missing[segment] = _by_spreading(raw, skip, gap, exact, out)
         if size < 0:
             bounds[1], missing[segment] = present(raw, skip, own)
