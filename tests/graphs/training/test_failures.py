@@ -176,7 +176,8 @@ def test_a_lost_scheduler_is_one_clear_error(tmp_path):
         subprocess.Popen([*worker_command, *options]) as worker,
     ):
         try:
-            with Client(scheduler_file=str(address)) as client:
+            # The client tries to reconnect for as long as its timeout.
+            with Client(scheduler_file=str(address), timeout=15) as client:
                 client.wait_for_workers(1)
                 with (
                     events.listening(lambda event: event["stage"] == "train" and scheduler.kill()),
