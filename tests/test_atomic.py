@@ -1,5 +1,6 @@
 """Nothing is lost to a name that looks like ours, another writer, a kill or a mount point."""
 
+import errno
 import itertools
 import os
 import shutil
@@ -132,6 +133,36 @@ def test_a_save_that_is_killed_at_any_step_harms_and_blocks_nothing(tmp_path, ea
         assert len(set(os.listdir(path)) - {LOOKALIKE}) == 3
         assert (path / LOOKALIKE).exists() == bool(earlier)
     assert seen == {earlier, 2}
+
+
+@pytest.mark.parametrize("earlier", [None, 1])
+def test_what_a_save_leaves_when_killed_at_any_step_can_be_discarded(tmp_path, earlier):
+    for step in itertools.count():
+        path = tmp_path / f"step-{step}"
+        storage.write_part(path, "c", np.arange(3))
+        if earlier:
+            save(path, earlier)
+        if not was_killed(step, save, path, 2):
+            break
+        storage.discard(path, "thing")
+        assert not path.exists(), (step, os.listdir(path))
+    assert step > 8
+
+
+def test_discarding_leaves_the_lock_that_a_writer_holds(tmp_path):
+    with atomic.lock(tmp_path / ".strata-lock"):
+        storage.discard(tmp_path, "thing")
+        assert os.listdir(tmp_path) == [".strata-lock"]
+
+
+def test_a_thing_is_discarded_whole_where_the_system_has_no_locks(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    save(tmp_path, 1)
+    storage.discard(tmp_path, "thing")
+    assert not tmp_path.exists()
 
 
 def test_results_that_are_killed_at_any_step_are_whole_or_unread_and_can_be_redone(tmp_path):

@@ -36,6 +36,7 @@ SCRATCH = re.compile(r"\.strata-[0-9a-f]{32}\.(tmp|draft|claim)")
 _LOCK = ".strata-lock"
 #: What an empty folder may hold: a lock, a new disk's own folder, and an earlier release's draft.
 _NO_CONTENT = re.compile(rf"{SCRATCH.pattern}|\{_LOCK}|lost\+found|\.[0-9a-f]{{32}}\.tmp")
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 _QUIET_SECONDS = 5
 #: The last object of results in a store, as Hadoop and Spark write it.
 SUCCESS = "_SUCCESS"
@@ -335,8 +336,21 @@ def clear_away(fs: Any, root: str) -> None:
         _delete_claimed(fs, root, ())
     else:
         clear(fs, root)
+        if isinstance(fs, LocalFileSystem) and os.path.exists(f"{root}/{_LOCK}"):
+            _remove_unheld(fs, f"{root}/{_LOCK}")
         if fs.exists(root):
             fs.rmdir(root)
+
+
+def _remove_unheld(fs: Any, path: str) -> None:
+    """Remove the lock that a killed writer left, or any writer where the system has no locks."""
+    try:
+        with lock(path):
+            pass  # Whoever held a lock removes it.
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        remove(fs, path)
 
 
 def scratch(folder: str, kind: str) -> str:
@@ -422,7 +436,7 @@ def _turn(path: str) -> Iterator[None]:
                     speak += 60
                 time.sleep(0.01)
         except OSError as error:
-            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            if error.errno not in _NO_LOCKS:
                 raise
             logger.info("Writing without the lock %s: %s", path, error)
         yield
