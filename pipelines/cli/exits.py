@@ -1,5 +1,6 @@
 """How a command ends: its exit code, and one message for whatever is not a bug."""
 
+import logging
 import os
 import signal
 import sys
@@ -82,6 +83,12 @@ def _signals() -> Iterator[list[int]]:
         else:
             report(lost)
 
+    def unsignalled(_: logging.LogRecord) -> bool:
+        # Dask's event loop logs a traceback if it is to cancel a request that has not yet begun.
+        return not received
+
+    loop_log = logging.getLogger("tornado.application")
+    loop_log.addFilter(unsignalled)
     report, sys.unraisablehook = sys.unraisablehook, unraisable
     ours = SIGNALS if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, interrupt) for number in ours}
@@ -89,5 +96,6 @@ def _signals() -> Iterator[list[int]]:
         yield received
     finally:
         sys.unraisablehook = report
+        loop_log.removeFilter(unsignalled)
         for number, handler in before.items():
             signal.signal(number, handler)

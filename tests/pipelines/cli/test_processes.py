@@ -1,8 +1,11 @@
 """What only separate processes can show: signals, and a cluster that shares no scratch folder."""
 
+import asyncio
 import os
 import signal
 import subprocess
+import sys
+import threading
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -10,6 +13,7 @@ import pandas as pd
 import psutil
 import pytest
 from commands import day, running, started, strata_json, wait_for, write_day, write_job
+from distributed.utils import LoopRunner, sync
 
 from dask_strata.pipelines.cli.exits import exit_codes
 
@@ -53,6 +57,37 @@ def test_a_signal_that_falls_in_a_finaliser_is_not_lost():
 
     with pytest.raises(SystemExit, match="143"):
         work()
+
+
+def test_a_signal_before_a_request_has_begun_logs_no_traceback(caplog):
+    def interrupt_the_request():
+        main = threading.main_thread().ident
+        wait_for(lambda: sys._current_frames()[main].f_code.co_name == "wait")
+        signal.pthread_kill(main, signal.SIGTERM)
+        wait_for(unwound.is_set)
+
+    def work():
+        with exit_codes():
+            loop.add_callback(interrupt_the_request)
+            try:
+                sync(loop, asyncio.sleep, 0)
+            finally:
+                unwound.set()
+                sync(loop, asyncio.sleep, 0.01)
+
+    unwound, runner = threading.Event(), LoopRunner()
+    runner.start()
+    loop = runner.loop
+    try:
+        with pytest.raises(SystemExit, match="143"):
+            work()
+        assert "Traceback" not in caplog.text
+        with exit_codes():
+            loop.add_callback(lambda: 1 / 0)
+            sync(loop, asyncio.sleep, 0)
+        assert "ZeroDivisionError" in caplog.text
+    finally:
+        runner.stop()
 
 
 def test_the_whole_job_on_a_scheduler_and_workers_started_as_commands(tmp_path):
