@@ -4,6 +4,7 @@ A rank loads PyTorch while the data is sketched, takes in parcels of rows, and t
 its assignment. All that it holds goes when its task ends, and cancelling the task ends it.
 """
 
+import atexit
 import gc
 import logging
 import queue
@@ -27,6 +28,8 @@ from dask_strata.learning.train.contracts import Hooks, Outcome, Progress, Train
 
 logger = logging.getLogger(__name__)
 _CANCELLED = "cancelled"
+#: Less than a nanny waits before it kills its worker.
+_EXIT_SECONDS = 2.0
 
 
 class RankGone(RuntimeError):
@@ -74,6 +77,14 @@ class _RankState:
 
 
 _running: dict[RankSpec, _RankState] = {}
+
+
+@atexit.register
+def _let_ranks_end() -> None:
+    """A closing worker waits for no rank, and PyTorch aborts if Python exits under one."""
+    give_up = time.monotonic() + _EXIT_SECONDS
+    while _running and time.monotonic() < give_up:
+        time.sleep(0.01)
 
 
 def serve(spec: RankSpec, channel: Channel) -> Outcome | str:

@@ -293,6 +293,30 @@ def test_a_killed_clients_fit_resumes_in_another_process(client, tmp_path):
     assert fit(checkpoint_dir=folder, max_epochs=1).history_["resumed_from"] is None
 
 
+EXITING = """
+import atexit, threading, time, types
+from dask_strata.graphs.training import worker_rank
+
+def rank():
+    spec = worker_rank.RankSpec("gang", 0, 1, "cpu", False, 2**20)
+    with worker_rank._registered(spec, types.SimpleNamespace(folder=None)):
+        running.set()
+        exiting.wait()
+        time.sleep(1)
+        print("ended", flush=True)
+
+worker_rank._EXIT_SECONDS = 60
+running, exiting = threading.Event(), threading.Event()
+atexit.register(exiting.set)
+threading.Thread(target=rank, daemon=True).start()
+running.wait(60)
+"""
+
+
+def test_a_process_lets_its_rank_end_before_it_exits():
+    assert subprocess.check_output([sys.executable, "-c", EXITING], text=True) == "ended\n"
+
+
 def test_a_checkpoint_dir_that_the_workers_do_not_share_is_refused(client, tmp_path):
     # Each process has a memory file system of its own.
     with pytest.raises(StrataError, match="storage that the client and all workers share"):
