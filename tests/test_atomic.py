@@ -149,6 +149,16 @@ def test_what_a_save_leaves_when_killed_at_any_step_can_be_discarded(tmp_path, e
     assert step > 8
 
 
+def test_discarding_that_is_killed_at_any_step_can_be_finished(tmp_path):
+    for step in itertools.count():
+        save(path := tmp_path / f"step-{step}", 1)
+        if not was_killed(step, storage.discard, path, "thing"):
+            break
+        storage.discard(path, "thing")
+        assert not path.exists(), (step, os.listdir(path))
+    assert step > 4
+
+
 def test_discarding_leaves_the_lock_that_a_writer_holds(tmp_path):
     with atomic.lock(tmp_path / ".strata-lock"):
         storage.discard(tmp_path, "thing")

@@ -156,7 +156,7 @@ def discard(path: PathLike, kind: str) -> None:
                 atomic.claim(fs, root, files_of(fs, root))
                 # The manifest goes first, so that what a killed process leaves does not load.
                 fs.rm_file(f"{root}/{MANIFEST}")
-            if (names := atomic.entries(fs, root)) and MANIFEST not in names:
+            if MANIFEST not in atomic.entries(fs, root) and fs.isdir(root):
                 atomic.clear_away(fs, root)
     except OSError as error:
         logger.info("Left %s in place: %s", os.fspath(path), error)
