@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -132,8 +132,7 @@ def open_profile(profile: Profile, home: Path) -> Client:
     if isinstance(profile, Cuda):
         _check_cuda(profile)
     make = require("dask_cuda").LocalCUDACluster if isinstance(profile, Cuda) else LocalCluster
-    with _interrupts_kept_from_children():
-        cluster = make(**local_arguments(profile, home))
+    cluster = _started(make, local_arguments(profile, home))
     try:
         client = OwningClient(cluster)
     except BaseException:
@@ -175,6 +174,40 @@ def local_arguments(profile: Cpu | Cuda, home: Path) -> dict[str, Any]:
         "host": HOST,
         "dashboard_address": f"{HOST}:{profile.dashboard_port}",
     }
+
+
+def _started(make: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """Dask cannot close a cluster that is half started, so an interrupt waits for the start."""
+
+    def start() -> Any:
+        with _interrupts_kept_from_children():
+            return make(**arguments)
+
+    made = _in_thread(start)
+    try:
+        return made.result()
+    except KeyboardInterrupt:
+        wait([made], ANSWER_SECONDS)
+        made.add_done_callback(_close_made)
+        raise
+
+
+def _in_thread(make: Callable[[], Any]) -> Future[Any]:
+    made: Future[Any] = Future()
+
+    def settle() -> None:
+        try:
+            made.set_result(make())
+        except BaseException as error:
+            made.set_exception(error)
+
+    threading.Thread(target=settle, name="strata-connect", daemon=True).start()
+    return made
+
+
+def _close_made(made: Future[Any]) -> None:
+    if made.exception() is None:
+        made.result().close()
 
 
 @contextmanager
@@ -222,17 +255,9 @@ def _join(profile: Scheduler, home: Path) -> Client:
 
 def _connected(address: str, security: Security, timeout: float) -> Client:
     """Dask's timeout covers reaching a port, but not the answer of a scheduler that is frozen."""
-    made: Future[Client] = Future()
-
-    def connect() -> None:
-        try:
-            made.set_result(Client(address, security=security, timeout=timeout))
-        except BaseException as error:
-            made.set_exception(error)
-
-    threading.Thread(target=connect, name="strata-connect", daemon=True).start()
+    made = _in_thread(lambda: Client(address, security=security, timeout=timeout))
     if not wait([made], timeout + ANSWER_SECONDS).done:
-        made.add_done_callback(lambda late: late.exception() or late.result().close())
+        made.add_done_callback(_close_made)
         raise TimeoutError(f"it did not answer within {timeout + ANSWER_SECONDS:g} s")
     return made.result()
 

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import types
 from pathlib import Path
@@ -47,6 +48,30 @@ def test_a_local_cluster_listens_on_loopback_only_and_closes_with_its_client(cap
         time.sleep(0.3)
         assert client.submit(os.getpid).result() == workers[0].pid
     wait_for(lambda: not running(workers))
+
+
+def test_an_interrupt_lets_the_cluster_start_and_then_closes_it(monkeypatch):
+    def interrupt(*_):
+        if not happened:
+            happened.append("interrupted")
+            raise KeyboardInterrupt
+
+    def start(**_):
+        main = threading.main_thread().ident
+        wait_for(lambda: sys._current_frames()[main].f_back.f_code.co_name == "result")
+        # A signal that comes just before a thread blocks does not wake it, so it is repeated.
+        wait_for(lambda: happened or signal.pthread_kill(main, signal.SIGTERM))
+        return types.SimpleNamespace(close=lambda: happened.append("closed"))
+
+    happened = []
+    monkeypatch.setattr(clusters, "LocalCluster", start)
+    before = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            ds.connect(profile="cpu")
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert happened == ["interrupted", "closed"]
 
 
 def test_the_built_in_profiles_serve_only_in_place_of_the_default_file(monkeypatch):
