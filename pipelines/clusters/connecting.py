@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -27,6 +26,7 @@ from dask_strata.errors import (
     listing,
 )
 from dask_strata.extras import install_command, require
+from dask_strata.graphs.training.executors import Call
 from dask_strata.pipelines.clusters import DEFAULT_FILE
 from dask_strata.pipelines.clusters.profiles import (
     Auto,
@@ -183,26 +183,13 @@ def _started(make: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         with _interrupts_kept_from_children():
             return make(**arguments)
 
-    made = _in_thread(start)
+    made = Call().run(start, daemon=True)
     try:
         return made.result()
     except KeyboardInterrupt:
         wait([made], ANSWER_SECONDS)
         made.add_done_callback(_close_made)
         raise
-
-
-def _in_thread(make: Callable[[], Any]) -> Future[Any]:
-    made: Future[Any] = Future()
-
-    def settle() -> None:
-        try:
-            made.set_result(make())
-        except BaseException as error:
-            made.set_exception(error)
-
-    threading.Thread(target=settle, name="strata-connect", daemon=True).start()
-    return made
 
 
 def _close_made(made: Future[Any]) -> None:
@@ -255,7 +242,7 @@ def _join(profile: Scheduler, home: Path) -> Client:
 
 def _connected(address: str, security: Security, timeout: float) -> Client:
     """Dask's timeout covers reaching a port, but not the answer of a scheduler that is frozen."""
-    made = _in_thread(lambda: Client(address, security=security, timeout=timeout))
+    made = Call().run(lambda: Client(address, security=security, timeout=timeout), daemon=True)
     if not wait([made], timeout + ANSWER_SECONDS).done:
         made.add_done_callback(_close_made)
         raise TimeoutError(f"it did not answer within {timeout + ANSWER_SECONDS:g} s")
