@@ -36,7 +36,8 @@ def held_quantiles(
     return {
         at: own
         for group, answers in found
-        for at, own in zip(group.tolist(), answers, strict=False)
+        if answers is not None
+        for at, own in zip(group.tolist(), answers, strict=True)
     }
 
 

@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dask_strata import checks
 from dask_strata.columns import types
-from dask_strata.errors import InvalidValueError
 from dask_strata.graphs import exact_groups
 from dask_strata.graphs.exact import quantiles_by_passes
 from dask_strata.graphs.held import held_quantiles
@@ -41,9 +39,11 @@ def exact_quantile(
     q
         A number from 0 to 1, or a list of them.
     method
-        "inverted_cdf", or without weights "linear", "lower", "higher", "nearest" or "midpoint", as
-        in NumPy. The default gives observed values, like a sketch. **pandas' default is "linear"**.
-        That and "midpoint" give float64 for numbers, and round times to their unit.
+        Any of `numpy.quantile`'s, but with weights only "inverted_cdf". That gives observed values,
+        like a sketch, as do "lower", "higher", "nearest" and "closest_observation". The others are
+        "linear", which is **pandas' default**, "midpoint", "averaged_inverted_cdf", "hazen",
+        "weibull", "interpolated_inverted_cdf", "median_unbiased" and "normal_unbiased". They give
+        float64 for numbers, and round times to their unit.
 
     Returns
     -------
@@ -86,9 +86,7 @@ def exact_quantile(
     {'a': 2.0, 'b': 20.0}
     """
     shares = checked_quantiles(q)
-    method = checks.choice("method", method, methods.METHODS)
-    if weights is not None and method != "inverted_cdf":
-        raise InvalidValueError(f"With weights, method must be 'inverted_cdf', not {method!r}.")
+    method = methods.checked(method, weighted=weights is not None)
     if by is not None:
         grouped = grouped_columns(
             data, group_keys(by), columns, weights, eps=_BRACKET_EPS, nonzero=bool(nonzero),

@@ -122,7 +122,7 @@ _command(
     _option(
         "--method",
         "NAME",
-        "inverted_cdf, linear (as in pandas), lower, higher, nearest or midpoint.",
+        "Any of numpy.quantile's, such as linear (as in pandas), nearest or median_unbiased.",
         default="inverted_cdf",
     ),
     NONZERO,

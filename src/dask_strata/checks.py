@@ -25,5 +25,6 @@ def number(name: str, value: Any, low: float, high: float) -> float:
 
 def choice(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
-        raise InvalidValueError(f"{name} must be one of {listing(choices)}, not {value!r}.")
+        listed = listing(choices, len(choices))
+        raise InvalidValueError(f"{name} must be one of {listed}, not {value!r}.")
     return value

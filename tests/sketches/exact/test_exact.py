@@ -13,6 +13,7 @@ from oracles import columns, cut_up, frame_of, inverted_cdf, partitioned, rank_e
 import dask_strata as ds
 from dask_strata.graphs import exact
 from dask_strata.sketches.exact import brackets
+from dask_strata.sketches.exact.methods import METHODS
 
 Q = np.append(np.arange(41) / 40, [0.07, 1e-9, 1 - 1e-9])
 
@@ -40,6 +41,18 @@ def test_other_methods_equal_pandas(method):
     frame.loc[::7, "f"] = np.nan
     found = ds.exact_quantile(cut_up(frame, 4, rng), Q, method=method)
     pd.testing.assert_frame_equal(found, frame.quantile(Q, interpolation=method), rtol=1e-14)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_equals_numpy_in_groups_of_every_size(method):
+    rng = np.random.default_rng(0)
+    keys = np.repeat(np.arange(1, 42), np.arange(1, 42))
+    frame = pd.DataFrame({"k": keys, "x": rng.normal(size=len(keys))})
+    found = ds.exact_quantile(frame, Q, by="k", method=method)["x"]
+    for key, values in frame.groupby("k")["x"]:
+        np.testing.assert_array_equal(found[key], np.quantile(values, Q, method=method))
+    whole = ds.exact_quantile(frame, Q, method=method)["x"]
+    np.testing.assert_array_equal(whole, np.quantile(frame["x"], Q, method=method))
 
 
 def test_blends_of_times_and_infinities():

@@ -15,7 +15,6 @@ import dask_strata as ds
 from dask_strata.graphs import held as planning
 from dask_strata.pipelines import exact
 from dask_strata.sketches.exact import held
-from dask_strata.sketches.exact.methods import METHODS
 
 Q = np.append(np.arange(41) / 40, [0.07, 1e-9, 1 - 1e-9])
 ROWS = 9000
@@ -72,7 +71,7 @@ def typed_frame():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["inverted_cdf", "linear", "nearest", "midpoint", "weibull"])
 def test_every_type_equals_passes(method, by_passes):
     frame = typed_frame()
     found = ds.exact_quantile(frame, Q, method=method)

@@ -15,12 +15,12 @@ from dask_strata.sketches.exact import methods
 
 def quantiles(
     partitions: Iterable[Partition], n_columns: int, q: Floats, method: str, nonzero: bool
-) -> list[Keys | None]:
-    """Each column's answers, or None if it has no values. On a GPU, there are none at all."""
+) -> list[Keys | None] | None:
+    """Each column's answers, or None for one without values. On a GPU, just None."""
     by_type: dict[str, list[Block | Pages]] = defaultdict(list)
     for partition in partitions:
         if partition.device != "cpu":
-            return []
+            return None
         for block in unordered_blocks(partition, np.ones(n_columns, bool) * (partition.n_rows > 0)):
             by_type[block.type].append(block)
 
