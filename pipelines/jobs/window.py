@@ -1,0 +1,87 @@
+"""A job's window: which files are recent enough to be published, by the time in their folders.
+
+It follows from the listing alone, so a file outside it is never opened.
+"""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
+from typing import Protocol, Self
+
+import pandas as pd
+
+from dask_strata.errors import InvalidValueError
+from dask_strata.sources import hive
+from dask_strata.sources.files import File
+
+_MONTH = re.compile(r"[0-9]{4}-[0-9]{2}")
+
+
+class Setting(Protocol):
+    @property
+    def key(self) -> str: ...
+
+    @property
+    def length(self) -> pd.Timedelta: ...
+
+
+def moment(file: File, key: str) -> pd.Timestamp | None:
+    """The time that a file's hive value stands for. One with a zone is given in UTC, without it."""
+    return next((_parsed(str(value)) for name, value, _ in file.hive if name == key), None)
+
+
+@lru_cache(2**16)
+def _parsed(text: str) -> pd.Timestamp | None:
+    with suppress(ValueError, OverflowError):
+        time = datetime.fromisoformat(f"{text}-01" if _MONTH.fullmatch(text) else text)
+        return pd.Timestamp(time.astimezone(UTC).replace(tzinfo=None) if time.tzinfo else time)
+    return None
+
+
+def future(window: Setting | None, files: Sequence[File], now: datetime) -> list[File]:
+    """The files that are dated after tomorrow."""
+    if not window:
+        return []
+    last = now.date() + timedelta(days=1)
+    return [file for file in files if _dated(file, window.key).date() > last]
+
+
+def _dated(file: File, key: str) -> pd.Timestamp:
+    if (time := moment(file, key)) is None:
+        raise InvalidValueError(
+            f"The window needs every file in a folder such as {key}=2026-03-01, with an ISO 8601 "
+            f"date or time, but {file.name} is in none. Move the file, or change the window's key."
+        )
+    return time
+
+
+@dataclass(frozen=True)
+class Span:
+    """The window as it stands: it leaves out what is dated `length` or more before `newest`."""
+
+    window: Setting | None
+    newest: pd.Timestamp | None
+
+    @classmethod
+    def of(cls, window: Setting | None, files: Sequence[File], now: datetime) -> Self:
+        """Ending at the newest of `files` that is not in the `future`."""
+        ahead = {file.name for file in future(window, files, now)}
+        times = (_dated(f, window.key) for f in files if f.name not in ahead) if window else ()
+        return cls(window, max(times, default=None))
+
+    def holds(self, file: File) -> bool:
+        return not (self.window and self._is_past(moment(file, self.window.key)))
+
+    def has_passed(self, name: str) -> bool:
+        """Whether a file that is gone would be outside by now, by the folders in its name."""
+        if not self.window:
+            return False
+        return self._is_past(_parsed(hive.texts_in(name).get(self.window.key) or ""))
+
+    def _is_past(self, time: pd.Timestamp | None) -> bool:
+        if not self.window or time is None or self.newest is None:
+            return False
+        return bool(self.newest - time >= self.window.length.to_pytimedelta())
