@@ -5,6 +5,7 @@ Opening lists the files and checks the options. Footers and headers are read on 
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from dask.delayed import Delayed
 from dask.utils import parse_bytes
 
 from dask_strata import checks
+from dask_strata.columns import structs
 from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
 from dask_strata.graphs.io.feeds import Feed, SourceFeed
 from dask_strata.graphs.io.indexing import open_files
@@ -30,6 +32,7 @@ from dask_strata.sources.logs import data_files
 from dask_strata.sources.memory import open_memory, type_name
 from dask_strata.sources.runs import PARTITION_SIZE
 from dask_strata.sources.scaling import checked_total
+from dask_strata.sources.struct_frames import frame_with_fields, table_with_fields
 
 
 class Dataset(HtmlView):
@@ -88,7 +91,7 @@ class Dataset(HtmlView):
         A feature set's first column is `name`, followed by the columns of `var`. In an SCDL folder
         a label is `folder::label`. A file of no rows keeps its label in `runs`, and adds no set.
         """
-        return self._feed.row_features()
+        return self._listed.row_features()
 
     def to_dask_dataframe(self) -> Any:
         """The rows as a Dask DataFrame. Features of a sparse matrix become sparse columns.
@@ -160,7 +163,8 @@ def open_dataset(
         from 0. Masked values are missing, and masked integers are read as floats.
     columns
         The columns to keep, in this order. By default, every column of any file. The others need
-        not agree between files.
+        not agree between files. A struct's fields are columns such as "request.ms", and its own
+        name keeps it whole.
     filters
         The rows to keep: a list of `(column, operator, value)`, all of which must hold, or a list
         of such lists, any of which must. The columns need not be among `columns`. See
@@ -209,7 +213,8 @@ def open_dataset(
         )
     if isinstance(data, Dataset) and all(each is None for each in (names, filter, index, total)):
         return data
-    feed = _feed_of_object(data, total)
+    wanted = None if names is None else {*names, index, *(filter.names if filter else ())}
+    feed = _feed_of_object(data, total, wanted)
     if filter:
         filter.check(feed.schema)
         feed = feed.filtered(filter)
@@ -254,22 +259,33 @@ def _feed_of_files(
 ) -> Feed:
     read = names if names is None or index is None else [*names, index]
     source = open_files(files, reader, read, filter)
-    return _shaped(SourceFeed(source, unlisted=source.unlisted), names, index)
+    return _shaped(_listing_fields(SourceFeed(source, unlisted=source.unlisted)), names, index)
 
 
-def _feed_of_object(data: Any, row_total: float | None) -> Feed:
+def _feed_of_object(data: Any, row_total: float | None, wanted: set[Hashable] | None) -> Feed:
+    if isinstance(data, pd.DataFrame) or (hasattr(type(data), "divisions") and data.ndim == 2):
+        data = frame_with_fields(data, wanted)
     if dask.is_dask_collection(data):
         from dask_strata.graphs.io.dask_feeds import feed_of
 
-        return feed_of(data, row_total)
+        return _listing_fields(feed_of(data, row_total))
     if not (isinstance(data, Dataset) or tables.speaks_arrow(data)):
-        return SourceFeed(open_memory(data, row_total))
+        return _listing_fields(SourceFeed(open_memory(data, row_total)))
     if row_total is not None:
         raise InvalidValueError(
             f"row_total cannot be set for a {type_name(data)}. Set it where a matrix, an AnnData "
             "or their files are opened."
         )
-    return data._feed if isinstance(data, Dataset) else SourceFeed(tables.open_arrow(data))
+    if isinstance(data, Dataset):
+        return data._feed
+    table = table_with_fields(tables.table_of(data), wanted)
+    return _listing_fields(SourceFeed(tables.open_arrow(table)))
+
+
+def _listing_fields(feed: Feed) -> Feed:
+    """A struct shows only where it is named, and otherwise its fields stand for it."""
+    found = structs.structs_in(feed.source_schema)
+    return replace(feed, unlisted=(*feed.unlisted, *found)) if found else feed
 
 
 def _shaped(feed: Feed, names: pd.Index | None, index: Hashable | None) -> Feed:

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from dask_strata.columns import structs
 from dask_strata.errors import InvalidValueError
 from dask_strata.graphs.io.feeds import Feed
 from dask_strata.partition import name_index
@@ -25,11 +26,19 @@ def as_names(columns: Hashable | Iterable[Hashable]) -> pd.Index:
 def feature_names(feed: Feed, roles: Mapping[str, Any]) -> pd.Index:
     """The feed's features, less the columns that `roles` name."""
     schema = feed.schema
-    is_feature = schema.is_feature.copy()
+    is_feature = schema.is_feature & ~schema.names.isin(feed.unlisted)
     is_feature[schema.positions([value for value in roles.values() if names_one(value, feed)])] = (
         False
     )
     return schema.names[is_feature]
+
+
+def passing_through(feed: Feed, needed: Iterable[Hashable] = ()) -> Feed:
+    """The listed columns, in which a struct stays whole unless one of its fields is `needed`."""
+    if not (found := structs.structs_in(feed.schema)):
+        return feed.listed()
+    names = structs.whole_unless(feed.schema, needed)
+    return feed.select(names[names.isin(found) | ~names.isin(feed.unlisted)])
 
 
 def arrange(

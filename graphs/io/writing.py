@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dask_strata import atomic, storage
+from dask_strata.columns.structs import whole_unless
 from dask_strata.device import to_host
 from dask_strata.errors import FileAccessError, OccupiedPathError
 from dask_strata.extras import require
@@ -85,6 +86,8 @@ def refuse_input(path: str, files: Sequence[File]) -> None:
 
 def write_parts(feed: Feed, folder: str, prefix: str = "part") -> int:
     """Write frames as Parquet or sparse matrices as h5ad, and count the rows."""
+    if len(stored := whole_unless(feed.schema, ())) < len(feed.schema):
+        feed = feed.select(stored)
     # An h5ad file names its rows by their numbers.
     if is_h5ad := bool(feed.schema.in_matrix.any()):
         require("anndata")

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from dask_strata import atomic, checks, urls
+from dask_strata.columns import structs
 from dask_strata.errors import InvalidValueError, listing
 from dask_strata.graphs.io.writing import BINNER, results_folder, write_parts
 from dask_strata.pipelines.cli.common import Result, check_columns, column_names
 from dask_strata.pipelines.clusters.session import Session
 from dask_strata.pipelines.dataset import Dataset, feed_for, open_dataset
 from dask_strata.pipelines.estimators.binner import QuantileBinner
-from dask_strata.pipelines.roles import feature_names
+from dask_strata.pipelines.roles import feature_names, passing_through
 from dask_strata.pipelines.views.text import counted
 from dask_strata.sketches.transforms.bins import MOST_BINS
 
@@ -34,16 +35,19 @@ def bin(
     check_columns(data, weights)
     kept, weighing = column_names(data, keep), [weights] if weights else []
     names = column_names(data, columns)
-    features = [n for n in names or feature_names(feed_for(data), {}) if n not in kept + weighing]
-    shown = kept + features + weighing if names else [*data.columns, *kept]
-    written = open_dataset(data, columns=dict.fromkeys(shown))
+    feed = feed_for(data)
+    features = feature_names(feed, {}).intersection(structs.fields_unless(feed.schema, kept), False)
+    features = [name for name in names or features if name not in kept + weighing]
     fitted = QuantileBinner.load(binner) if binner else None
     if fitted is not None and (both := [name for name in kept if name in fitted.n_bins_.index]):
         raise InvalidValueError(f"--keep names {listing(both)}, which {binner} would bin.")
-    with results_folder(output, feed_for(data), overwrite) as draft, session.working():
+    with results_folder(output, feed, overwrite) as draft, session.working():
         if fitted is None:
             fitted = QuantileBinner(n_bins, exact=exact)
             fitted.fit(open_dataset(data, columns=features + weighing), sample_weight=weights)
+        passed = passing_through(feed, [*fitted.n_bins_.index, *kept]).schema.names
+        shown = kept + features + weighing if names else [*passed, *kept]
+        written = open_dataset(data, columns=dict.fromkeys(shown))
         rows = write_parts(feed_for(fitted.transform(written)), draft)
         fitted.save(f"{draft}/{BINNER}")
     facts = {

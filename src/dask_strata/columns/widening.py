@@ -34,6 +34,8 @@ class ColumnType(NamedTuple):
     dialect: str = ""
     #: The order of its categories, if they are ordered.
     levels: Levels | None = None
+    #: Whether its name is also that of a struct's field in the same file.
+    is_repeated: bool = False
 
 
 def plain_type(stored: pa.DataType) -> pa.DataType:

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dask_strata.columns import widening
+from dask_strata.columns import structs, widening
 from dask_strata.columns.widening import ColumnType
 from dask_strata.errors import InvalidValueError, listing
 from dask_strata.index.feature_set import FeatureSet
@@ -218,6 +218,8 @@ class Catalog:
             if wanted is not None and name not in wanted:
                 dtypes[name] = pd.ArrowDtype(pa.null())
                 continue
+            if files := [file for stored, file in seen.items() if stored.is_repeated]:
+                raise structs.repeated([name], min(files))
             kind = widening.unite(name, seen)
             nulls = holders[name] < len(filled) or any(stored.nulls for stored in seen)
             dtypes[name] = widening.pandas_dtype(kind, nulls=nulls)

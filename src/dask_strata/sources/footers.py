@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dask_strata import _core
-from dask_strata.columns import levels, types
+from dask_strata.columns import levels, structs, types
 from dask_strata.columns.widening import TEXT, ColumnType, plain_type
 from dask_strata.object_stores import is_store
 from dask_strata.sources import pages, parquet
@@ -162,7 +162,7 @@ def _columns(
             countable[name] = leaf, types.of_arrow(kind)
         elif leaf is not None and not flags[leaf] & _NO_TEXT and kind == TEXT:
             countable |= {} if name in fields.ordered else {name: (leaf, pages.CODED_TEXT)}
-    return columns, pages.layout_of(countable)
+    return structs.with_fields(columns), pages.layout_of(countable)
 
 
 def _stored_levels(file: File, footer: pq.FileMetaData, group: int, leaf: int) -> levels.Levels:

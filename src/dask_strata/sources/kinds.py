@@ -32,6 +32,8 @@ _FORMAT_OF_SUFFIX = {
     "h5ad": "h5ad",
     "zarr": "zarr",
 }
+#: These are no reason to refuse a folder of another format, in which logs often lie.
+_JSON = ("jsonl", "ndjson", "json")
 _COMPRESSIONS = {"gz", "gzip", "bz2", "xz", "zst", "zstd", "lz4", "zip", "snappy"}
 _COMPRESSED = re.compile(rf"\.({'|'.join(_COMPRESSIONS)})$")
 _HIDDEN = re.compile(r"/(\.|~\$|lost\+found|_[^/=]*(/|\Z))")
@@ -107,6 +109,22 @@ def may_be_data(relative: str) -> bool:
 
 def may_be_json_rows(path: str) -> bool:
     return _name(path).endswith(".json") and not _JSON_NOTE.fullmatch(_name(path))
+
+
+def json_lines_among(paths: Iterable[str], unknown: Collection[str], *, asked: bool) -> list[str]:
+    """The JSON Lines of a folder that holds no other format, or in which they were `asked` for.
+
+    A `.json` file is often a note on the data, so it counts only where nothing else may be meant.
+    `unknown` are the files that may be data, though their names tell no format.
+    """
+    found = {
+        path: _suffix(path) == "json"
+        for path in paths
+        if _suffix(path) in _JSON and not _JSON_NOTE.fullmatch(_COMPRESSED.sub("", _name(path)))
+    }
+    if asked or (all(found.values()) and all(_suffix(path) == "json" for path in unknown)):
+        return list(found)
+    return [path for path, may_be_note in found.items() if not may_be_note]
 
 
 def tables_among(paths: Iterable[str]) -> dict[str, str]:

@@ -121,6 +121,8 @@ def dictionaries_of(
     """Those of some columns that are text in codes. `sizes` are the rows of the row groups."""
     stored = columns_of(span.layout)
     leaves = {n: stored[n][0] for n in names if n in stored and stored[n][1] == CODED_TEXT}
+    if not leaves:
+        return {}
     origin, listed = origins()(span.file), list(leaves.values())
     groups = zip(span.groups, sizes, strict=True)
     given = [(origin, span.footer, [group], 0, size, listed) for group, size in groups if size]

@@ -4,13 +4,14 @@ import zlib
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from itertools import compress
+from itertools import accumulate, compress
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dask_strata.columns import structs
 from dask_strata.columns.ragged import Flags
 from dask_strata.partition import Schema
 from dask_strata.sources import cudf_parquet, streams
@@ -129,7 +130,7 @@ class RowGroups(Span):
                 encoded = _dictionary_leaves(footer, self.groups, self.encoded)
                 reader = reader_of(stream, footer, not self.file.is_local, read_dictionary=encoded)
                 table = reader.read_row_groups(self.groups, _leaves(reader, names), self.threaded)
-        return dict(zip(table.column_names, table.columns, strict=True))
+        return structs.picked(table, names)
 
     def read_on_gpu(self, schema: Schema) -> Any:
         return cudf_parquet.read(self, schema)
@@ -189,7 +190,7 @@ class RowSlice(Span):
         table = streams.read_part(
             self.file, settings, decode, self.start // self.step, self.n_slices
         )
-        return columns | dict(zip(table.column_names, table.columns, strict=True))
+        return columns | structs.picked(table, stored)
 
     def _slices(self, footer: pq.FileMetaData, names: Sequence[str]) -> streams.Parts:
         with stream_of(self.file) as stream:
@@ -246,19 +247,26 @@ def reader_of(
 
 
 def _leaves(reader: pq.ParquetReader, names: Sequence[str]) -> list[int]:
+    """The file's columns that lie under these names. A struct's other fields are not among them."""
     wanted = set(names)
-    return [leaf for leaf, path in enumerate(reader.column_paths) if path[0] in wanted]
+    return [
+        leaf
+        for leaf, path in enumerate(reader.column_paths)
+        if path[0] in wanted
+        or (path[1:] and not wanted.isdisjoint(accumulate(path, "{}.{}".format)))
+    ]
 
 
 def _dictionary_leaves(
     footer: pq.FileMetaData, groups: Sequence[int], names: Collection[Hashable]
 ) -> list[int]:
-    """Those of the named columns that Arrow can read as dictionaries: not delta-encoded text."""
+    """The named columns that Arrow can read as dictionaries: flat, and not delta-encoded."""
     leaves = range(footer.num_columns if names else 0)
     return [
         leaf
         for leaf in leaves
-        if footer.schema.column(leaf).path in names
+        if (column := footer.schema.column(leaf)).path in names
+        and column.path == column.name
         and not any(
             "DELTA" in e for g in groups for e in footer.row_group(g).column(leaf).encodings
         )

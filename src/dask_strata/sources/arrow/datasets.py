@@ -2,14 +2,14 @@
 
 import os
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import fsspec
 import pyarrow as pa
 
-from dask_strata.columns import levels
+from dask_strata.columns import levels, structs
 from dask_strata.columns.widening import ColumnType, plain_type
 from dask_strata.sources.files import File
 from dask_strata.sources.runs import FileRun, Span, check_unique, table_run, with_hive
@@ -31,9 +31,19 @@ class FragmentRows(Span):
     n_bytes: int
 
     def read_table(self, names: Sequence[str]) -> Mapping[str, pa.ChunkedArray]:
+        import pyarrow.dataset
+
         file = self.file
-        table = file.fragment.to_table(file.declared, columns=list(names), use_threads=False)
+        paths = dict(_paths(file.declared, ())) | {name: (name,) for name in file.declared.names}
+        columns = {name: pyarrow.dataset.field(*paths[name]) for name in names}
+        table = file.fragment.to_table(file.declared, columns=columns, use_threads=False)
         return dict(zip(table.column_names, table.columns, strict=True))
+
+
+def _paths(fields: Any, above: tuple[str, ...]) -> Iterator[tuple[str, tuple[str, ...]]]:
+    for one in fields:
+        yield ".".join(path := (*above, one.name)), path
+        yield from _paths(one.type if pa.types.is_struct(one.type) else (), path)
 
 
 def files_of(dataset: Any) -> list[File]:
@@ -68,7 +78,7 @@ def read_runs(file: FragmentFile, partition_size: int) -> list[FileRun]:
         field.name: ColumnType(plain_type(field.type), levels=levels.declared(field))
         for field in file.declared
     }
-    columns, row_bytes = with_hive(file, declared), 8 * len(declared)
+    columns, row_bytes = with_hive(file, structs.with_fields(declared)), 8 * len(declared)
     if not (groups := getattr(file.fragment, "row_groups", None)):
         n_rows = file.fragment.count_rows()
         return [table_run(file, columns, [FragmentRows(file, n_rows, n_rows * row_bytes)])]

@@ -20,7 +20,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dask_strata.columns import levels, widening
+from dask_strata.columns import levels, structs, widening
 from dask_strata.device import Device, on_gpu
 from dask_strata.errors import InvalidTypeError, InvalidValueError
 from dask_strata.partition import ArrowColumns, Partition, Schema, Selection, to_arrow
@@ -90,8 +90,7 @@ def _without_views(values: pa.ChunkedArray) -> pa.ChunkedArray:
     return values if plain == values.type else values.cast(plain)
 
 
-def open_arrow(data: Any) -> Source:
-    table = table_of(data)
+def open_arrow(table: pa.Table) -> Source:
     for i, field in enumerate(table.schema):
         if pa.types.is_run_end_encoded(field.type):
             table = table.set_column(i, field.name, pc.run_end_decode(table.column(i)))
@@ -204,7 +203,7 @@ def _through_file(schema: pa.Schema, batches: Iterator[pa.RecordBatch]) -> list[
 
 def as_pandas(data: Any) -> pd.DataFrame:
     """Something that speaks Arrow, in the dtypes in which its columns are read."""
-    source = open_arrow(data)
+    source = open_arrow(table_of(data))
     wanted = Selection.of(source.schema, source.schema.names)
     return pd.concat([piece.read(wanted, "cpu").frame for piece in source.pieces])
 
@@ -219,6 +218,10 @@ def reusable(data: Any) -> Any:
 def with_columns(data: Any, changed: pd.DataFrame, order: pd.Index) -> Any:
     """What `reusable` gave, with some columns replaced, and all of them in `order`."""
     new = {name: to_arrow(column) for name, column in changed.items()}
+    own = set(data.column_names if isinstance(data, pa.Table) else data.columns)
+    if fields := [name for name in order if name not in new and name not in own]:
+        found = structs.picked(table_of(data), fields)
+        new |= {name: found[name] for name in fields}
     if isinstance(data, pa.Table):
         return pa.table({name: new[name] if name in new else data[name] for name in order})
     polars = sys.modules["polars"]

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dask_strata.columns import structs
 from dask_strata.columns.ragged import Flags
 from dask_strata.columns.widening import ColumnType, plain_type
 from dask_strata.errors import InvalidValueError
@@ -66,12 +67,14 @@ class DeltaRows(Span):
 
 
 def read_runs(file: DeltaFile, partition_size: int, tested: Collection[Hashable]) -> list[FileRun]:
-    types = {field.name: plain_type(field.type) for field in file.declared}
+    declared = structs.with_fields(
+        {field.name: ColumnType(plain_type(field.type), nulls=False) for field in file.declared}
+    )
+    types = {name: column.type for name, column in declared.items()}
     bare = _without_log(file)
     if file.is_log:
-        columns = {name: ColumnType(kind, nulls=False) for name, kind in types.items()}
-        return [table_run(bare, columns, [NoRows(bare)])]
-    names = _stored_names(file)
+        return [table_run(bare, declared, [NoRows(bare)])]
+    names = _with_fields(_stored_names(file), types)
     own_tested = [own for name, own in names.items() if name in tested]
     [run] = footers.read_runs([replace(bare, hive=())], partition_size, own_tested)
     constant = {name for name, *_ in file.hive}
@@ -94,7 +97,8 @@ def read_runs(file: DeltaFile, partition_size: int, tested: Collection[Hashable]
             DeltaRows(bare, span, int(np.count_nonzero(~part)), stored, packed(part))
             for span, part in zip(groups, parts, strict=True)
         ]
-    return [table_run(bare, {name: found[name] for name in types}, groups)]
+    columns = {n: own if own.is_repeated else found[n] for n, own in declared.items()}
+    return [table_run(bare, columns, groups)]
 
 
 def _without_log(file: DeltaFile) -> DeltaFile:
@@ -114,6 +118,20 @@ def _stored_names(file: DeltaFile) -> dict[str, str]:
     if not by_id:
         raise InvalidValueError(f"{file.name} has no field ids, by which its table finds columns.")
     return {f.name: by_id[f.metadata[_ID]] for f in file.declared if f.metadata[_ID] in by_id}
+
+
+def _with_fields(names: Mapping[str, str], types: Mapping[str, pa.DataType]) -> dict[str, str]:
+    """The stored names of these columns, and of their fields."""
+    fields = {
+        dotted: stored
+        for name, own in names.items()
+        for (dotted, _), (stored, _) in zip(
+            structs.fields_of(name, types[name]),
+            structs.fields_of(own, _as_stored(types[name])),
+            strict=True,
+        )
+    }
+    return {**fields, **names}
 
 
 def _stored_name(field: pa.Field) -> str:
