@@ -93,11 +93,16 @@ def _check_nodes(root: yaml.Node) -> None:
 
 
 def read_settings(path: Path, model: type[S]) -> S:
+    return checked_settings(_parsed(path), model, str(path), is_text=True)
+
+
+def checked_settings(given: Any, model: type[S], where: str, *, is_text: bool = False) -> S:
+    """`is_text` tells the model's validators that the values have yet to get their types."""
     try:
-        return model.model_validate(_parsed(path))
+        return model.model_validate(given, context={"is_text": is_text})
     except ValidationError as error:
         problems = " ".join(_problem(found) for found in error.errors()[:MOST_PROBLEMS])
-        raise InvalidValueError(f"{path}: {problems}") from None
+        raise InvalidValueError(f"{where}: {problems}") from None
 
 
 def _parsed(path: Path) -> Any:

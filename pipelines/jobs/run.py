@@ -294,7 +294,7 @@ class Run:
 
         with self._stage("train"):
             settings = job.stages.train.model_dump()
-            groups = settings.pop("groups")
+            groups, _ = settings.pop("groups"), settings.pop("warm_start")
             data = reading.with_roles(job, self.everything, job.label, job.weights, groups)
             model = learner_for(**settings)
             model.fit(data, job.label, job.weights, groups=groups).save(draft / "model")

@@ -3,22 +3,62 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+import numpy as np
+import pandas as pd
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from dask_strata import urls
-from dask_strata.errors import InvalidValueError, listing
+from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
 from dask_strata.pipelines.plain import typed
-from dask_strata.pipelines.settings import Section, Texts, read_settings
+from dask_strata.pipelines.settings import Section, Texts, checked_settings, read_settings
 from dask_strata.sketches.merging import MAX_EPS, MIN_EPS
 from dask_strata.sketches.transforms.bins import MOST_BINS
 from dask_strata.sources.filters.conditions import Filter
 from dask_strata.sources.filters.text import filters_of
 
 Text = Annotated[str, Field(min_length=1)]
+_SECONDS = {"D": 86_400, "h": 3600, "min": 60, "s": 1}
+_UNITS = {"d": "D", "day": "D", "h": "h", "hour": "h", "min": "min", "minute": "min", "s": "s"}
+
+
+def _duration(given: Any) -> str:
+    """In the largest unit of which it is a whole number."""
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([a-z]+?)s?", str(given).strip().lower())
+    if isinstance(given, timedelta):
+        seconds = given.total_seconds()
+    elif found and found[2] in _UNITS and not found[0].endswith("ms"):
+        seconds = float(found[1]) * _SECONDS[_UNITS[found[2]]]
+    else:
+        raise ValueError(f"Write a length of time, such as 90D, 26h or 30min, not {given!r:.80}.")
+    if not 1 <= seconds <= 36_500 * _SECONDS["D"]:
+        raise ValueError(f"It must be from a second to 100 years, not {given!s:.80}.")
+    whole = round(seconds)
+    return next(f"{whole // size}{unit}" for unit, size in _SECONDS.items() if not whole % size)
+
+
+#: As `pd.Timedelta` reads it.
+Duration = Annotated[str, BeforeValidator(_duration)]
+
+
+class Window(Section):
+    """Only the `last` stretch of time is published, such as `90D` or `36h`.
+
+    `key` is the hive key that dates the files. The stretch is counted back from its newest
+    published value, which is included.
+    """
+
+    key: Text
+    last: Duration
+
+    @property
+    def length(self) -> pd.Timedelta:
+        return pd.Timedelta(self.last)
 
 
 class SketchStage(Section):
@@ -125,6 +165,8 @@ class DriftStage(WrittenLimits):
     columns: dict[str, Annotated[ColumnLimits, BeforeValidator(_column_limits)]] = Field(
         default_factory=dict
     )
+    per: Text | None = None
+    max_age: Duration | None = None
     action: Literal["refuse", "warn"] = "refuse"
 
     @property
@@ -154,11 +196,12 @@ class BinStage(Section):
 
 
 class TrainStage(Section):
-    """Trains from scratch on all the files, and needs `label`.
+    """Trains on all the files, and needs `label`.
 
     `task` is `classification` (the default) or `regression`. `time_limit` (60), `max_epochs`,
     `random_state` (0), `text_columns`, `class_weight: balanced` and `neighbours` (false) are as for
-    `ShardedClassifier`. `groups` names a column of `keep`.
+    `ShardedClassifier`. `groups` names a column of `keep`. With `warm_start: true`, training goes
+    on from the published model.
     """
 
     time_limit: float = Field(default=60, gt=0)
@@ -169,6 +212,7 @@ class TrainStage(Section):
     groups: Text | None = None
     class_weight: Literal["balanced"] | None = None
     neighbours: bool = False
+    warm_start: bool = False
 
 
 class PredictStage(Section):
@@ -199,8 +243,8 @@ class JobSpec(Section):
     sources
         Required. A path, folder, glob or fsspec URL, or a list of them.
     output
-        Required. A folder on a local or mounted disk, which every worker reaches under the same
-        path. It may not lie within a source, not even through a link.
+        Required. A folder that every worker reaches under the same path, or the URL of one on an
+        object store. It may not lie within a source, not even through a link.
     reader
         `format`, `filters` and the reader's options, as for `open_dataset`. Filters are written as
         `[[month, ">=", 7]]` or `["month >= 7"]`.
@@ -213,6 +257,8 @@ class JobSpec(Section):
         The column of weights, for the sketch, the bins and training.
     keep
         Key columns, copied to the codes and the predictions. They are never features.
+    window
+        `{key: day, last: 90D}` publishes only the newest partitions.
     stages
         A mapping of the stages below, or a list of their names.
     """
@@ -224,6 +270,7 @@ class JobSpec(Section):
     label: Text | None = None
     weights: Text | None = None
     keep: Texts = Field(default_factory=list)
+    window: Window | None = None
     stages: Stages = Stages()
 
     @field_validator("stages", mode="before")
@@ -237,10 +284,10 @@ class JobSpec(Section):
 
     @field_validator("reader")
     @classmethod
-    def _typed_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+    def _typed_options(cls, options: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
         if wrong := options.keys() & {"data", "columns"}:
             raise ValueError(f"{listing(wrong)} is not a reader's option.")
-        options = _typed(options)
+        options = _typed(options) if info.context["is_text"] else dict(options)  # type: ignore[index]
         if "filters" in options:
             options["filters"] = filters_of(options["filters"])
             Filter.of(options["filters"])
@@ -267,8 +314,6 @@ class JobSpec(Section):
         for name, own in self.stages.drift.columns.items():
             if own.has_distance and name in self.keep and name != self.label:
                 raise ValueError(f"Column {name!r} is under keep, so it has no distance to limit.")
-        if "://" in self.output:
-            raise ValueError("output must be a folder on a local or mounted disk, not a URL.")
         return self
 
     @property
@@ -290,6 +335,8 @@ class JobSpec(Section):
         reader = {key: value for key, value in self.reader.items() if key != "storage_options"}
         sketch = self.stages.sketch.model_dump(exclude_none=True)
         sketch |= {"target": self.label} if self.regresses else {}
+        # Limits that were learnt from files say nothing of partitions.
+        sketch |= {"per": per} if (per := self.stages.drift.per) else {}
         return _digest([reader, self.columns, self.label, self.weights, self.keep, sketch])
 
     @property
@@ -299,29 +346,57 @@ class JobSpec(Section):
     def public(self) -> dict[str, Any]:
         """The settings, less what may be a password."""
         settings = self.model_dump(exclude={"reader": {"storage_options"}})
-        return settings | {"sources": list(map(urls.public, self.sources))}
+        places = {"sources": [*map(urls.public, self.sources)], "output": urls.public(self.output)}
+        return settings | places
 
 
-def read_job(path: Path) -> JobSpec:
-    job, home = read_settings(path, JobSpec), path.absolute().parent
+def read_job(given: str | os.PathLike[str] | Mapping[str, Any]) -> JobSpec:
+    """From a file, or from a mapping, whose paths are relative to the working folder."""
+    if isinstance(given, Mapping):
+        where, home = "The job", Path.cwd()
+        settings = {k: v if k == "reader" else _as_written(v) for k, v in given.items()}
+        job = checked_settings(settings, JobSpec, where)
+    elif isinstance(given, str | os.PathLike):
+        where, home = str(given), Path(given).absolute().parent
+        job = read_settings(Path(given), JobSpec)
+    else:
+        raise InvalidTypeError(f"job must be a path or a mapping, not {type(given).__name__}.")
 
     def placed(name: str) -> str:
         return name if "://" in name else os.path.abspath(home / os.path.expanduser(name))
 
     if not all(job.sources):
-        raise InvalidValueError(f"{path}: sources has an empty path.")
+        raise InvalidValueError(f"{where}: sources has an empty path.")
     sources, output = [placed(source) for source in job.sources], placed(job.output)
-    above = {Path(output), *Path(output).parents, *Path(os.path.realpath(output)).parents}
-    above |= {Path(os.path.realpath(folder)) for folder in above}
+    output = output.rstrip("/") if "://" in output else output
     for source in sources:
-        # A glob is matched part by part, against the output and the folders above it.
-        patterns = (source, os.path.realpath(source))
-        if any(folder.match(pattern) for folder in above for pattern in patterns):
+        if _lies_in(output, source):
             raise InvalidValueError(
-                f"{path}: output lies in the source {source}, so the job would read its own "
+                f"{where}: output lies in the source {source}, so the job would read its own "
                 "results. Put it elsewhere."
             )
     return job.model_copy(update={"sources": sources, "output": output})
+
+
+def _lies_in(output: str, source: str) -> bool:
+    """A glob is matched part by part, against the output and the folders above it."""
+    if "://" in output or "://" in source:
+        inner, outer = (Path("/", urls.public(name)) for name in (output, source))
+        return any(folder.match(str(outer)) for folder in (inner, *inner.parents))
+    above = {Path(output), *Path(output).parents, *Path(os.path.realpath(output)).parents}
+    above |= {Path(os.path.realpath(folder)) for folder in above}
+    return any(folder.match(own) for folder in above for own in (source, os.path.realpath(source)))
+
+
+def _as_written(value: Any) -> Any:
+    """Python's paths, collections and NumPy's scalars, as a job file would give them."""
+    if isinstance(value, Mapping):
+        return {key: _as_written(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | pd.Index | np.ndarray):
+        return [_as_written(item) for item in value]
+    if isinstance(value, np.generic):
+        return pd.Timedelta(value) if isinstance(value, np.timedelta64) else value.item()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _typed(options: dict[str, Any]) -> dict[str, Any]:

@@ -289,7 +289,7 @@ def test_gene_panels_that_differ_between_nights():
         ("sources: nowhere\noutput: out", "nowhere"),
         ("sources: events\noutput: events/out", "its own results"),
         ("sources: '**/*.parquet'\noutput: .", "output folder"),
-        ("sources: events\noutput: s3://bucket/out", "not a URL"),
+        ("sources: s3://bucket/in\noutput: s3://bucket/in/out", "its own results"),
         ("sources: events\noutput: out\nlabel: knd", "no column 'knd'"),
         ("sources: events\noutput: out\nstages: [train]", "needs a label"),
         ("sources: events\noutput: out\nstages: [bins]", "Did you mean 'bin'"),
