@@ -24,7 +24,7 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from dask_strata import locks, object_stores, urls
+from dask_strata import locks, object_stores, published, urls
 from dask_strata.errors import FileAccessError, OccupiedPathError, StrataError
 from dask_strata.object_stores import is_store, os_errors
 
@@ -195,6 +195,10 @@ def new_content(
     check()
     with ExitStack() as stack:
         with writing(path):
+            if published.version_at(fs, root):
+                raise OccupiedPathError(
+                    f"{os.fspath(path)} lies in a job's version. Choose another path."
+                )
             if beside:
                 stack.callback(remove, fs, draft)
                 make_folder(fs, draft)

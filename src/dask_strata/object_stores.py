@@ -40,6 +40,11 @@ def is_store(fs: Any) -> bool:
     return not _PROTOCOLS.isdisjoint(_protocols(fs))
 
 
+def is_s3(fs: Any) -> bool:
+    """Whether this is S3's own client, with no cache in front."""
+    return "s3" in _protocols(fs) and not hasattr(fs, "fs")
+
+
 def is_web(fs: Any) -> bool:
     return "http" in _protocols(fs)
 
@@ -134,6 +139,21 @@ def files_in(fs: Any, folders: Collection[str]) -> dict[str, set[str]]:
         for folder, name in map(posixpath.split, fs.find(start)):
             found.get(folder, set()).add(name)
     return found
+
+
+def put_if(fs: Any, path: str, data: bytes, etag: str | None) -> bool:
+    """Write an object to S3 if it has this tag, or for None if it is absent. False is a refusal."""
+    try:
+        fs.pipe_file(path, data, **({"IfMatch": etag} if etag else {"IfNoneMatch": "*"}))
+    except OSError as error:
+        answer = getattr(error.__cause__, "response", {}).get("ResponseMetadata", {})
+        if (status := answer.get("HTTPStatusCode")) == 501:
+            raise NotImplementedError from error
+        # 409 is for another write at the same moment, and 404 for an object that has gone.
+        if status in (409, 412) or (etag and status == 404):
+            return False
+        raise
+    return True
 
 
 def move(fs: Any, source: str, target: str, names: Collection[str]) -> None:

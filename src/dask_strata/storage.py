@@ -22,7 +22,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from fsspec.implementations.local import LocalFileSystem
 
-from dask_strata import atomic, urls
+from dask_strata import atomic, published, urls
 from dask_strata.atomic import PathLike as PathLike
 from dask_strata.atomic import located as located
 from dask_strata.atomic import write_file as write_file
@@ -133,7 +133,7 @@ def check_writable(path: PathLike, kind: str) -> None:
 def holds(path: PathLike, kind: str) -> bool:
     """Whether a thing of this kind is stored at `path`."""
     with suppress(MissingFileError, InvalidValueError):
-        return bool(_manifest(*located(path))["kind"] == kind)
+        return bool(_manifest(*located(_home(path)))["kind"] == kind)
     return False
 
 
@@ -188,11 +188,17 @@ def load(path: PathLike, kind: str, version: int, later: tuple[str, ...] = ()) -
     return _load(path, kind, version, later)
 
 
-def _load(path: PathLike, kind: str, version: int, later: tuple[str, ...]) -> Stored:
+def _home(path: PathLike) -> str:
+    """Parts may be read later, from another working folder or after `current` has moved."""
     fs, root = located(path)
-    where = os.fspath(path)
-    # Parts may be read later, from another working folder or after a link has moved.
-    home = atomic.resolved(fs, root) if isinstance(fs, LocalFileSystem) else where
+    if isinstance(fs, LocalFileSystem):
+        return atomic.resolved(fs, root)
+    with atomic.reading(path):
+        return published.followed(fs, root) or os.fspath(path)
+
+
+def _load(path: PathLike, kind: str, version: int, later: tuple[str, ...]) -> Stored:
+    where, home = os.fspath(path), _home(path)
     manifest = _manifest(*located(home), where)
     if manifest["kind"] != kind:
         raise InvalidValueError(f"{where} holds a {manifest['kind']!r}, not a {kind!r}.")

@@ -7,7 +7,8 @@ neighbouring runs differ in their set or their label. A run of no rows has only 
 import json
 import os
 from array import array
-from collections.abc import Hashable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from itertools import pairwise
 from json.encoder import encode_basestring_ascii
@@ -314,6 +315,14 @@ def relabelled(index: RowFeatureIndex, labels: Iterable[str]) -> RowFeatureIndex
     for label, (n_rows, set_id, _) in zip(labels, index._each_run(), strict=True):
         result._add(n_rows, index._sets[set_id] if n_rows else None, json.dumps(label).encode())
     return result
+
+
+def split(index: RowFeatureIndex, key: Callable[[Any], int]) -> dict[int, RowFeatureIndex]:
+    """The runs of `index` by the `key` of their labels. Any other key has an empty index."""
+    parts = defaultdict[int, RowFeatureIndex](RowFeatureIndex)
+    for run, (n_rows, set_id, label) in enumerate(index._each_run()):
+        parts[key(index._label(run))]._add(n_rows, index._sets[set_id] if n_rows else None, label)
+    return parts
 
 
 def narrowed(index: RowFeatureIndex, counts: Iterable[tuple[int, int]]) -> RowFeatureIndex:

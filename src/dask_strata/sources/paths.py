@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from fsspec.implementations.local import LocalFileSystem
 
-from dask_strata import atomic, object_stores, urls
+from dask_strata import atomic, object_stores, published, urls
 from dask_strata.errors import (
     FileAccessError,
     InvalidValueError,
@@ -142,6 +142,8 @@ def _refuse_unread(table: str, kind: str) -> None:
 def _listed(fs: Any, target: str, format: str | None, real: RealPaths) -> tuple[str, Found]:
     """What `_expand` finds now, less our own output."""
     fs.invalidate_cache()
+    if within := published.version_at(fs, target):
+        return _of_version(fs, *within)
     root, found = _expand(fs, target, format, real)
     if target in found:
         return root, found
@@ -156,6 +158,18 @@ def _listed(fs: Any, target: str, format: str | None, real: RealPaths) -> tuple[
         if folders.isdisjoint(map(posixpath.dirname, changed)):
             return root, kept
     raise OSError("results are being written there. Open it when they are whole.")
+
+
+def _of_version(fs: Any, version: published.Version, pattern: str) -> tuple[str, Found]:
+    """Objects never change, and their paths sort as the versions that wrote them do."""
+    found = {version.path_of(n): (version.entries[n].size, "") for n in version.matching(pattern)}
+    if not found:
+        raise FileNotFoundError("the published version has nothing there.")
+    folders: own_output.Folders = defaultdict(set)
+    for folder, name in map(posixpath.split, found):
+        folders[folder].add(name)
+    root = f"{version.root}/{published.OBJECTS}"
+    return root, _without_own_output(fs, root, found, folders)
 
 
 def _without_own_output(fs: Any, root: str, found: Found, suspects: own_output.Folders) -> Found:
