@@ -176,12 +176,13 @@ def open_dataset(
         Scale each row of a matrix to this sum, taken over all its features and before `columns`
         chooses any. Sparse stays sparse, a row of zeros stays so, and negative values are an error.
     format
-        "parquet", "csv", "delta", "h5ad", "zarr" or "scdl". By default, the names decide. In a
-        folder of several formats, it picks one.
+        "parquet", "csv", "jsonl", "delta", "h5ad", "zarr" or "scdl". By default, the names decide.
+        In a folder of several formats, it picks one.
     **reader_options
         `storage_options` for fsspec; `partition_size` ("64MiB"), near which large files are split,
         while small ones share a partition; and the options of [CSV][dask_strata.sources.csv],
-        [Delta][dask_strata.sources.delta] or [cells][dask_strata.sources.cells].
+        [JSON Lines][dask_strata.sources.jsonl], [Delta][dask_strata.sources.delta] or
+        [cells][dask_strata.sources.cells].
 
     See Also
     --------

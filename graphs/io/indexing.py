@@ -15,6 +15,7 @@ from dask_strata.sources.files import File
 from dask_strata.sources.filters.conditions import Filter
 from dask_strata.sources.filters.skipping import files_to_open
 from dask_strata.sources.formats import Reader, unlisted
+from dask_strata.sources.jsonl.kept import KeptTables
 
 # A local footer takes less time than a task's round trip. Any other header takes more.
 _LOCAL_FOOTERS_A_TASK, _MOST_FOOTERS_A_TASK = 64, 256
@@ -30,7 +31,8 @@ def open_files(
 ) -> Source:
     """The source that `files` make, of which only `columns` and the filter's will be read."""
     tested = tuple(filter.names) if filter else ()
-    reader = replace(reader, tested=tested, room=_room(files))
+    kept = KeptTables(keeps=not run.current_client())
+    reader = replace(reader, tested=tested, room=_room(files), kept=kept)
     wanted = None if columns is None else {*columns, *tested}
     opened = (files_to_open(files, filter) or files[:1]) if filter else files
     token = _token(opened, reader)
@@ -81,7 +83,7 @@ def _batches(files: Sequence[File]) -> Iterator[list[File]]:
     for file in files:
         batch.append(file)
         load += 1 / (n_quick if _is_quick(file) else _HEADERS_A_TASK)
-        load += file.size / 2**20 if file.format == "csv" else 0
+        load += file.size / 2**20 if file.format in ("csv", "jsonl") else 0
         if load >= 1:
             yield batch
             batch, load = [], 0.0

@@ -22,8 +22,8 @@ from hypothesis import strategies as st
 import dask_strata as ds
 from dask_strata.graphs.io import indexing
 from dask_strata.pipelines.dataset import feed_for
+from dask_strata.sources import text as csv_text
 from dask_strata.sources.csv import reader as csv_reader
-from dask_strata.sources.csv import text as csv_text
 from dask_strata.sources.csv.tokeniser import Dialect
 
 

@@ -40,10 +40,14 @@ def records(table):
 
 
 def assert_as_deltalake_reads(path, version=None):
-    expected, found = read_by_deltalake(path, version), rows(path, version=version)
-    assert found.columns.tolist() == expected.column_names
-    found = pa.Table.from_pandas(found, preserve_index=False).cast(expected.schema)
-    assert records(found) == records(expected)
+    flat = whole = read_by_deltalake(path, version)
+    while any(map(pa.types.is_struct, flat.schema.types)):
+        flat = flat.flatten()
+    for expected, columns in [(flat, None), *[(whole, whole.column_names)] * (flat is not whole)]:
+        found = rows(path, version=version, columns=columns)
+        assert found.columns.tolist() == expected.column_names
+        found = pa.Table.from_pandas(found, preserve_index=False).cast(expected.schema)
+        assert records(found) == records(expected)
     assert ds.open_dataset(path, version=version).index.n_rows == len(expected)
 
 

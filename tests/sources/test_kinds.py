@@ -9,9 +9,6 @@ import dask_strata as ds
 
 FRAME = pd.DataFrame({"a": [1, 2], "b": [3.5, 4.5]})
 WRITERS = {
-    "a.jsonl": (lambda path: FRAME.to_json(path, orient="records", lines=True), "JSON Lines"),
-    "a.jsonl.gz": (lambda path: FRAME.to_json(path, orient="records", lines=True), "JSON Lines"),
-    "a.json": (FRAME.to_json, "JSON"),
     "a.feather": (lambda path: pyarrow.feather.write_feather(pa.table(FRAME), path), "Arrow IPC"),
     "a.pkl": (FRAME.to_pickle, "a pickle"),
     "a.pkl.gz": (FRAME.to_pickle, "a pickle"),

@@ -24,6 +24,7 @@ from dask_strata.sources.csv import inference
 from dask_strata.sources.filters.conditions import Filter
 from dask_strata.sources.filters.rows import filtered
 from dask_strata.sources.filters.skipping import spans_to_read
+from dask_strata.sources.jsonl import shapes
 from dask_strata.sources.partitioning import partitioned, streams_of
 from dask_strata.sources.pieces import FilePiece, PlacedSpan, Placement, Widened
 from dask_strata.sources.runs import FileRun, MatrixType, Span
@@ -113,7 +114,7 @@ class Catalog:
         """The files as one source. Only the `wanted` columns must agree in their types."""
         united = self._settled(wanted)
         schema, widened = united._schema(wanted)
-        for message in self._cautions(wanted):
+        for message in united._cautions(wanted):
             warnings.warn(message, stacklevel=2)
         all_spans, levels = list(united._placed(schema)), widening.levels_of(united.types)
         if filter:
@@ -152,6 +153,15 @@ class Catalog:
                     f"Column {name!r} is read as text: it looks like numbers or dates, but {file} "
                     f"holds {value!r} in it. Set na_values if that is missing, or dtype for text."
                 )
+        for name, seen in self.types.items():
+            mixed = [
+                (file, why) for kind, file in seen.items() if (why := shapes.mixed_kinds(kind))
+            ]
+            if mixed and (wanted is None or name in wanted):
+                yield (
+                    f"Column {name!r} is read as text, and so has no quantiles: its values are "
+                    f"{mixed[0][1]}, in {listing(dict.fromkeys(seen.values()))}."
+                )
         if self.gapped:
             yield (
                 f"The empty lines of {listing(self.gapped)} are passed over. If they are missing "
@@ -170,10 +180,11 @@ class Catalog:
                 )
 
     def _settled(self, wanted: Collection[Hashable] | None) -> "Catalog":
-        """This catalog, with what one CSV file leaves open decided by the others."""
+        """This catalog, with what one text file leaves open decided by the others."""
         proven = {kind for seen in self.types.values() for kind in seen}
         changes = {
             name: inference.settled(seen, proven, name, self.doubtful.get(name, ""))
+            | shapes.settled(seen)
             for name, seen in self.types.items()
             if wanted is None or name in wanted
         }

@@ -16,12 +16,15 @@ from dask_strata.sources.csv.options import CSV_OPTIONS, CsvOptions, text
 from dask_strata.sources.delta import log as delta_log
 from dask_strata.sources.delta import rows as delta_rows
 from dask_strata.sources.files import File
+from dask_strata.sources.jsonl import reader as jsonl
+from dask_strata.sources.jsonl.kept import KeptTables
 from dask_strata.sources.runs import FileRun
 
 _OF_ANNDATA = ("layer", "obsm", "feature_names")
 _OPTIONS = {
     "parquet": (),
     "csv": CSV_OPTIONS,
+    "jsonl": ("encoding", "compression"),
     "h5ad": _OF_ANNDATA,
     "zarr": _OF_ANNDATA,
     "scdl": ("feature_names",),
@@ -49,6 +52,8 @@ class Reader:
     tested: tuple[Hashable, ...] = ()
     #: The memory in which CSV files' values may wait between their scan and their first read.
     room: int = field(default=0, repr=False)
+    #: Where those of JSON Lines wait.
+    kept: KeptTables = field(default_factory=KeptTables, repr=False)
 
     @classmethod
     def of(
@@ -100,6 +105,8 @@ class Reader:
                 return anndata_objects.read_runs(file, size, self.matrix)
             case File(format="csv"):
                 return csv.read_runs(file, size, self.csv_options, self.room)
+            case File(format="jsonl"):
+                return jsonl.read_runs(file, size, self.csv_options, self.kept)
             case File(format="h5ad" | "zarr"):
                 return anndata_files.read_runs(file, size, self.matrix)
             case File(format="scdl"):

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable
 
 from dask_strata import checks, urls
 
-FORMATS = ("parquet", "csv", "h5ad", "zarr", "scdl", "delta")
-READ = "dask-strata reads Parquet, CSV, Delta tables, AnnData's h5ad and Zarr, and SCDL"
+FORMATS = ("parquet", "csv", "jsonl", "h5ad", "zarr", "scdl", "delta")
+READ = "dask-strata reads Parquet, CSV, JSON Lines, Delta tables, AnnData's h5ad and Zarr, and SCDL"
 DELTA_LOG, SPARK_LOG = "_delta_log", "_spark_metadata"
 #: The folders that say which of the files around them count. Where a table has two, the first wins.
 TABLE_LOGS = {DELTA_LOG: "delta", ".hoodie": "Hudi", "metadata": "Iceberg", SPARK_LOG: "Spark"}
@@ -40,8 +40,6 @@ _HIDDEN = re.compile(r"/(\.|~\$|lost\+found|_[^/=]*(/|\Z))")
 _UNREAD = {
     suffix: kind
     for kind, suffixes in {
-        "JSON": "json",
-        "JSON Lines": "jsonl ndjson",
         "Arrow IPC": "arrow feather ipc",
         "ORC": "orc",
         "Avro": "avro",
@@ -70,7 +68,7 @@ _ICEBERG_MARK = re.compile(r"/metadata/v?[0-9][0-9a-f-]*(\.gz)?\.metadata\.json(
 
 
 def checked_format(given: object) -> str:
-    name = str(given).lower()
+    name = "jsonl" if str(given).lower() in _JSON else str(given).lower()
     return checks.choice("format", _FORMAT_OF_SUFFIX.get(name, name), FORMATS)
 
 
@@ -79,9 +77,11 @@ def format_by_suffix(path: str) -> str:
 
 
 def likely_format(path: str) -> str:
+    if _suffix(path) in _JSON:
+        return "jsonl"
     name = _name(path)
     is_text = _COMPRESSED.search(name) or name.endswith((".txt", ".dat", ".data"))
-    # JSON would pass for a CSV file of odd columns. But many tools do call a TSV file .xls.
+    # XML would pass for a CSV file of odd columns. But many tools do call a TSV file .xls.
     is_text = is_text and (not unread_kind(path) or _suffix(path) == "xls")
     return format_by_suffix(path) or ("csv" if is_text else "parquet")
 

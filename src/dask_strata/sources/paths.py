@@ -117,13 +117,17 @@ def _listing_of(fs: Any, target: str, path: str, format: str | None, tables: Tab
     else:
         found, whole = _with_folders_folded(fs, _in_natural_order(listed), format)
         formats = _data_among(fs, found, whole, urls.public(path), format)
-    plain = [p for p, own in formats.items() if own in ("parquet", "csv") and format != "parquet"]
+    plain = [
+        p
+        for p, own in formats.items()
+        if own in ("parquet", "csv", "jsonl") and format != "parquet"
+    ]
     if plain and root == target:
         tables.saw(root, listed)
     within = {
         member: table
         for member, table in tables.of(plain).items()
-        if formats[member] != "csv" or table.kind in ("Spark", "Databricks")
+        if formats[member] == "parquet" or table.kind in ("Spark", "Databricks")
     }
     for table in within.values():
         _refuse_unread(name_of(fs, table.folder), table.kind)
@@ -323,6 +327,10 @@ def _data_among(
     for path, own in owns.items():
         by_format["parquet" if own == "delta" and format is None else own].append(path)
     unknown = by_format.pop("", [])
+    may_be_lines = format == "jsonl" or not (format or by_format)
+    if may_be_lines and (lines := kinds.json_lines_among(others, unknown, asked=bool(format))):
+        by_format["jsonl"], taken = lines, set(lines)
+        others, unknown = ([path for path in own if path not in taken] for own in (others, unknown))
     if format is None and len(by_format) > 1:
         examples = listing(name_of(fs, group[0]) for group in by_format.values())
         raise InvalidValueError(

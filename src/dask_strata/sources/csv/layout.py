@@ -5,12 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, chain, dropwhile, groupby, islice
 from statistics import mode
 from typing import NamedTuple
 
 from dask_strata.errors import InvalidValueError
-from dask_strata.sources.csv import header, text
+from dask_strata.sources import text
+from dask_strata.sources.csv import header
 from dask_strata.sources.csv.options import CsvOptions
 from dask_strata.sources.csv.tokeniser import Dialect, Shape
 from dask_strata.sources.csv.values import kind_of
@@ -63,9 +65,17 @@ def layout_of(file: File, options: CsvOptions) -> CsvLayout:
     return CsvLayout(dialect, names, max(width, len(names)), start)
 
 
+def open_quote(file: File, options: CsvOptions, offset: int) -> InvalidValueError:
+    return InvalidValueError(
+        f"{file.name} has a quote that is never closed, or a row of over "
+        f"{text.LONGEST_RECORD >> 20} MiB, in {text.line_at(file, options, offset)}. "
+        "The file may be truncated. If quotes are plain text in it, set quotechar=''."
+    )
+
+
 def _lines(file: File, options: CsvOptions) -> tuple[int, Iterator[bytes]]:
     """The offset of the lines after a byte-order mark and `skiprows`, and those lines."""
-    parts = text.stretches(file, options, 0, _SAMPLE_BYTES)
+    parts = text.stretches(file, options, 0, _SAMPLE_BYTES, partial(open_quote, file, options))
     if b"\0" in (first := next(parts, b""))[:4]:
         raise text.not_decodable(file, options, "it starts with a zero byte")
     offset = len(codecs.BOM_UTF8) if first.startswith(codecs.BOM_UTF8) else 0
@@ -160,7 +170,7 @@ def _rows(
     )
     table = dialect.rows(filled, Shape(most + 1)).cells
     if len(table) < len(texts) <= _FEWEST_ROWS:
-        raise text.open_quote(file, options, starts[-2])
+        raise open_quote(file, options, starts[-2])
     rows, after_blank = [], False
     for i, row in enumerate(zip(*table.to_pydict().values(), strict=True)):
         cells = [(cell or "").strip() for cell in row[: widths[i]]]

@@ -13,6 +13,7 @@ import pyarrow as pa
 from dask_strata import checks
 from dask_strata.columns.widening import TEXT
 from dask_strata.errors import InvalidValueError
+from dask_strata.sources.text import TextOptions
 
 DATE = pa.timestamp("us")
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?(e[+-]?\d+)?")
@@ -20,12 +21,10 @@ _NAMED_TYPES = {"text": TEXT, "date": DATE, "datetime": DATE, "integer": pa.int6
 
 
 @dataclass(frozen=True)
-class CsvOptions:
+class CsvOptions(TextOptions):
     sep: str | None = None
     quotechar: str = '"'
     escapechar: str | None = None
-    encoding: str = "utf-8"
-    compression: str | None = "infer"
     skiprows: int | None = None
     skipfooter: int | None = None
     skip_blank_lines: bool | None = None

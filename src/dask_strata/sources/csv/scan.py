@@ -7,6 +7,7 @@ import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -15,8 +16,8 @@ import pyarrow.compute as pc
 
 from dask_strata.columns.widening import TEXT
 from dask_strata.errors import InvalidValueError
-from dask_strata.sources.csv import text
-from dask_strata.sources.csv.layout import CsvLayout
+from dask_strata.sources import text
+from dask_strata.sources.csv.layout import CsvLayout, open_quote
 from dask_strata.sources.csv.options import CsvOptions
 from dask_strata.sources.csv.tokeniser import Shape
 from dask_strata.sources.files import File
@@ -79,7 +80,9 @@ def _whole(
     def attempt(data: bytes) -> tuple[Block, int | None]:
         return tokenised(options, layout, data), layout.dialect.misquoted(data)
 
-    stretches = text.stretches(file, options, layout.start, size)
+    stretches = text.stretches(
+        file, options, layout.start, size, partial(open_quote, file, options)
+    )
     tried = ((data, pool.submit(attempt, data)) for data in stretches)
     coming = deque(islice(tried, n_ahead))
     start, rest, n_open = layout.start, bytearray(), 0
@@ -103,7 +106,7 @@ def _whole(
             yield block
         start, rest = start + len(block.data), bytearray(data[len(block.data) :])
         if (n_open := len(rest)) > (text.LONGEST_RECORD if coming else 0):
-            raise text.open_quote(file, options, start)
+            raise open_quote(file, options, start)
 
 
 def _checked(file: File, options: CsvOptions, layout: CsvLayout, start: int, block: Block) -> Block:

@@ -1,12 +1,13 @@
-"""From a CSV file to stretches of whole lines.
+"""From a text file to stretches of whole lines.
 
 Offsets count the bytes of the file once it is decompressed and in UTF-8.
 """
 
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from itertools import repeat, takewhile
 from typing import Any
 
@@ -15,7 +16,6 @@ from fsspec.utils import infer_compression
 
 from dask_strata.errors import InvalidValueError, listing
 from dask_strata.sources.copies import copy_of
-from dask_strata.sources.csv.options import CsvOptions
 from dask_strata.sources.files import File
 from dask_strata.sources.kinds import may_be_data
 from dask_strata.urls import without_query
@@ -25,11 +25,17 @@ LONGEST_RECORD = 64 * 2**20
 _BEFORE_A_LINE = re.compile(rb"[\r\n](?=[^\r\n])")
 
 
-def is_seekable(file: File, options: CsvOptions) -> bool:
+@dataclass(frozen=True)
+class TextOptions:
+    encoding: str = "utf-8"
+    compression: str | None = "infer"
+
+
+def is_seekable(file: File, options: TextOptions) -> bool:
     return options.encoding == "utf-8" and _compression(file, options) is None
 
 
-def _compression(file: File, options: CsvOptions) -> str | None:
+def _compression(file: File, options: TextOptions) -> str | None:
     if options.compression != "infer":
         return options.compression
     name = re.sub(r"\.gzip$", ".gz", without_query(file.path).lower())
@@ -37,7 +43,7 @@ def _compression(file: File, options: CsvOptions) -> str | None:
 
 
 @contextmanager
-def _opened(file: File, options: CsvOptions) -> Iterator[Any]:
+def _opened(file: File, options: TextOptions) -> Iterator[Any]:
     compression = _compression(file, options)
     # Python has no zstd of its own before 3.14, and fsspec reads only the first file of a zip.
     by_fsspec = None if compression in ("zstd", "zip") else compression
@@ -66,7 +72,7 @@ def _only_member(file: File, archive: zipfile.ZipFile) -> str:
     return tables[0]
 
 
-def chunks(file: File, options: CsvOptions, start: int, sizes: Iterable[int]) -> Iterator[bytes]:
+def chunks(file: File, options: TextOptions, start: int, sizes: Iterable[int]) -> Iterator[bytes]:
     """The text from `start` on in parts of these sizes, as far as it goes."""
     with _opened(file, options) as stream:
         if is_seekable(file, options):
@@ -78,7 +84,7 @@ def chunks(file: File, options: CsvOptions, start: int, sizes: Iterable[int]) ->
 
 
 def copied_chunks(
-    file: File, options: CsvOptions, start: int, sizes: Iterable[int]
+    file: File, options: TextOptions, start: int, sizes: Iterable[int]
 ) -> Iterator[bytes]:
     """As `chunks`, from this process's copy of the text."""
     settings = (options.compression, options.encoding)
@@ -89,8 +95,13 @@ def copied_chunks(
         start += size
 
 
-def stretches(file: File, options: CsvOptions, start: int, size: int) -> Iterator[bytes]:
-    """The text from `start` on, in lines of `size` bytes or a few more, less its last line ends."""
+def stretches(
+    file: File, options: TextOptions, start: int, size: int, too_long: Callable[[int], Exception]
+) -> Iterator[bytes]:
+    """The text from `start` on, in lines of `size` bytes or a few more, less its last line ends.
+
+    `too_long` gives the error for the offset of a line of over `LONGEST_RECORD` bytes.
+    """
     held: list[Any] = []
     try:
         for chunk in chunks(file, options, start, repeat(min(max(size, _SMALLEST_CHUNK), CHUNK))):
@@ -100,11 +111,14 @@ def stretches(file: File, options: CsvOptions, start: int, size: int) -> Iterato
                 start, rest, held, n_held = start + len(data), rest[found.end() :], [], 0
             held.append(rest)
             if n_held + len(rest) > size + LONGEST_RECORD:
-                raise open_quote(file, options, start + b"".join(held).rfind(b"\n", 0, size) + 1)
+                raise too_long(start + b"".join(held).rfind(b"\n", 0, size) + 1)
         if last := b"".join(held).rstrip(b"\r\n"):
             yield _as_utf8(last)
     except UnicodeError as error:
-        raise not_decodable(file, options, str(error)) from None
+        cause = str(error)
+        if options.encoding == "utf-8" and isinstance(error, UnicodeDecodeError):
+            cause = f"{error.reason} in {line_at(file, options, start + error.start)}"
+        raise not_decodable(file, options, cause) from None
 
 
 def _as_utf8(data: bytes) -> bytes:
@@ -113,7 +127,7 @@ def _as_utf8(data: bytes) -> bytes:
     return data
 
 
-def line_at(file: File, options: CsvOptions, offset: int) -> str:
+def line_at(file: File, options: TextOptions, offset: int) -> str:
     """The number of the line at `offset`, and the text there. Only a refusal pays for counting."""
     feeds = returns = 0
     shown = b""
@@ -127,15 +141,7 @@ def line_at(file: File, options: CsvOptions, offset: int) -> str:
     return f"line {max(feeds, returns) + 1:,}, starting {shown.decode(errors='replace')!r}"
 
 
-def open_quote(file: File, options: CsvOptions, offset: int) -> InvalidValueError:
-    return InvalidValueError(
-        f"{file.name} has a quote that is never closed, or a row of over {LONGEST_RECORD >> 20} "
-        f"MiB, in {line_at(file, options, offset)}. The file may be truncated. "
-        "If quotes are plain text in it, set quotechar=''."
-    )
-
-
-def not_decodable(file: File, options: CsvOptions, cause: str) -> InvalidValueError:
+def not_decodable(file: File, options: TextOptions, cause: str) -> InvalidValueError:
     return InvalidValueError(
         f"{file.name} is not {options.encoding.upper()} text ({cause}). Set encoding, such as "
         "encoding='cp1252' or 'utf-16', or else format or compression."

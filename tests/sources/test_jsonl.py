@@ -1,0 +1,279 @@
+"""JSON Lines give what Python's own parser finds in each line."""
+
+import bz2
+import codecs
+import gzip
+import json
+import lzma
+import pickle
+import random
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+import dask_strata as ds
+from dask_strata.pipelines.dataset import feed_for
+from dask_strata.sources import text
+from dask_strata.sources.jsonl import kept, parsing
+
+PACKERS = {
+    "": bytes,
+    ".gz": gzip.compress,
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+    ".zst": lambda data: pa.compress(data, "zstd", asbytes=True),
+}
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(params=["kept", "parsed again"])
+def either(request, monkeypatch):
+    """In short parts, so that a small file has many."""
+    monkeypatch.setattr(parsing, "FEW_LINES", 100)
+    if request.param != "kept":
+        monkeypatch.setattr(kept, "_MOST_BYTES", 0)
+
+
+def write(name, rows):
+    data = "".join(f"{row if isinstance(row, str) else json.dumps(row)}\n" for row in rows).encode()
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_bytes(PACKERS.get(Path(name).suffix, bytes)(data))
+    return name
+
+
+def columns_of(data, **options):
+    feed = feed_for(ds.open_dataset(data, **options)).listed()
+    parts = [piece.read(feed.selection, "cpu") for piece in feed.source.pieces]
+
+    def values(part, position):
+        return [None] * part.n_rows if (own := part.arrow(position)) is None else own.to_pylist()
+
+    names = feed.schema.names
+    return {name: [v for part in parts for v in values(part, i)] for i, name in enumerate(names)}
+
+
+def random_rows(rng, n):
+    """Each field turns up at some row, is null for a while, and changes at a later one."""
+    makers = {
+        "int": lambda late: rng.randrange(-(2**62), 2**62),
+        "widens": lambda late: rng.random() if late else rng.randrange(99),
+        "flag": lambda late: rng.random() < 0.5,
+        "time": lambda late: "2024-01-01T00:00:00+02:00",
+        "words": lambda late: 'é"\n' * rng.randrange(60 if late else 3),
+        "list": lambda late: [rng.random() if late else 1 for _ in range(rng.randrange(3))],
+        "req": lambda late: {"ms": 1, "size": {"n": rng.randrange(9)}} if late else {"ms": 0.5},
+    }
+    turns = {name: sorted(rng.randrange(n) for _ in "abc") for name in makers}
+    return [
+        {"row": i}
+        | {
+            name: makers[name](i >= late) if i >= filled and rng.random() < 0.9 else None
+            for name, (first, filled, late) in turns.items()
+            if i >= first and rng.random() < 0.9
+        }
+        for i in range(n)
+    ]
+
+
+def at(row, name):
+    for step in name.split("."):
+        row = row.get(step) if isinstance(row, dict) else None
+    return row
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_fields_that_come_late_and_change(seed, either):
+    rng = random.Random(seed)
+    rows, cut = random_rows(rng, 300), rng.randrange(1, 300)
+    files = [write("a.jsonl", rows[:cut]), write("b.ndjson.gz", rows[cut:])]
+    found = columns_of(files, partition_size=rng.choice([900, 5000, 10**6]))
+    assert {name.split(".")[0] for name in found} == {name for row in rows for name in row}
+    assert found == {name: [at(row, name) for row in rows] for name in found}
+    assert columns_of(files, columns=["req", "req.ms"]) == {
+        "req": pa.array([row.get("req") for row in rows]).to_pylist(),
+        "req.ms": found["req.ms"],
+    }
+
+
+def test_types_and_their_order():
+    rows = [{"n": 1, "none": None, "x": 1, "o": {}}, {"late": True, "x": 1.0, "n": 2, "t": "a"}]
+    assert ds.open_dataset(write("a.json", rows)).dtypes.astype(str).to_dict() == {
+        "n": "int64",
+        "none": "float64",
+        "x": "float64",
+        "o": "float64",
+        "late": "boolean",
+        "t": "string",
+    }
+
+
+@pytest.mark.parametrize("n_files", [1, 2])
+@pytest.mark.parametrize("odd", ["-", True, [1], {"code": 7}, 2**64 + 1])
+def test_a_field_of_two_kinds_is_text_and_blocks_no_other(odd, n_files, either):
+    rows = [{"i": i, "v": odd if i == 150 else i / 2} for i in range(151)]
+    files = [write(f"{i}.jsonl", part) for i, part in enumerate([rows[:150], rows[150:]])]
+    files = files if n_files == 2 else write("all.jsonl", rows)
+    with pytest.warns(UserWarning, match=r"'v' is read as text.*numbers.*\.jsonl"):
+        found = columns_of(files, partition_size=1000)
+    assert found["v"] == ["-" if row["v"] == "-" else json.dumps(row["v"]) for row in rows]
+    assert found["i"] == list(range(151))
+    assert found.get("v.code") == ([None] * 150 + [7] if isinstance(odd, dict) else None)
+    assert columns_of(files, columns=["i"]) == {"i": list(range(151))}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_no_integer_is_rounded(order, either):
+    rows = [{"v": 2**53 + 1, "w": 2**60}, *[{"v": 1, "w": 1}] * 99, {"v": 0.5, "w": 0.5}][::order]
+    line = 1 if order == 1 else 101
+    for size in (200, 10**6):
+        with pytest.raises(ds.StrataError, match=f"{2**53 + 1}.*'v' would round, in line {line},"):
+            columns_of(write("a.jsonl", rows), partition_size=size)
+        assert max(columns_of("a.jsonl", columns=["w"], partition_size=size)["w"]) == 2**60
+
+
+def test_what_loggers_write_beyond_the_standard(either):
+    lines = ['{"v": NaN}', '{"v": -Infinity, "s": "\\ud83d"}', '{"v": 1, "v": 2}{"v": 3}']
+    found = columns_of(write("a.jsonl", lines))
+    np.testing.assert_array_equal(found["v"], [np.nan, -np.inf, 2, 3])
+    assert found["s"] == [None, "\N{REPLACEMENT CHARACTER}", None, None]
+
+
+@pytest.mark.parametrize("suffix", PACKERS)
+@pytest.mark.parametrize("bad", ['{"v": 1', '{"v": 1,}', "Traceback:", "[1]", "null", '{"v": 01}'])
+def test_a_broken_line_is_named(bad, suffix):
+    rows = [{"v": i} for i in range(3000)]
+    name = write(f"log.jsonl{suffix}", [*rows[:2500], "", bad, *rows[2500:]])
+    with pytest.raises(ds.StrataError, match=rf"{name} has .* in line 2,502, starting"):
+        columns_of(name, partition_size=5000)
+
+
+@pytest.mark.slow
+def test_damage_is_never_read_as_something_else(either):
+    rng = random.Random(0)
+    clean = [json.dumps({"a": i, "b": {"c": "x", "d": [1.5]}, "e": True}) for i in range(12)]
+    for _ in range(80):
+        lines, n = list(clean), rng.randrange(6, 12)
+        cut = rng.randrange(1, len(lines[n]))
+        lines[n] = lines[n][:cut] + rng.choice(["", lines[n][cut + 1 :], "x" + lines[n][cut:]])
+        try:
+            rows = [json.loads(line) for line in lines]
+        except ValueError:
+            with pytest.raises(ds.StrataError, match=f"in line {n + 1},"):
+                columns_of(write("a.jsonl", lines))
+        else:
+            assert columns_of(write("a.jsonl", lines), columns=["a"])["a"] == [
+                r.get("a") for r in rows
+            ]
+
+
+def test_a_line_that_is_not_utf8_is_named():
+    Path("a.jsonl").write_bytes(b'{"s": "a"}\n' * 9000 + '{"s": "é"}\n'.encode("cp1252"))
+    with pytest.raises(ds.StrataError, match=r"not UTF-8 .* line 9,001,"):
+        columns_of("a.jsonl")
+    assert columns_of("a.jsonl", encoding="cp1252")["s"][-1] == "é"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda data: codecs.BOM_UTF8 + data,
+        lambda data: data.replace(b"\n", b"\r\n"),
+        lambda data: data.replace(b"\n", b"\r"),
+        lambda data: b"\n" * 500 + data.replace(b"\n", b" \n\n \t\n"),
+        lambda data: data.replace(b"\n", b"\n" + codecs.BOM_UTF8),
+        bytes.rstrip,
+    ],
+)
+def test_files_as_they_are_saved(saved, either):
+    rows = [{"v": i, "s": "a"} for i in range(50)]
+    Path("b.jsonl").write_bytes(saved(Path(write("a.jsonl", rows)).read_bytes()))
+    assert columns_of("b.jsonl", partition_size=200) == columns_of("a.jsonl")
+    assert ds.open_dataset("b.jsonl", partition_size=200).dtypes["v"] == "int64"
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"orient": "records"}, "a JSON array"),
+        ({"orient": "records", "indent": 2}, "a JSON array"),
+        ({"indent": 2}, "pretty-printed"),
+        ({}, "one JSON document"),
+        ({"orient": "split"}, "one JSON document"),
+    ],
+)
+def test_other_json_is_refused_with_its_cause(options, cause):
+    pd.DataFrame({"v": [1, 2]}).to_json("a.json", **options)
+    with pytest.raises(ds.StrataError, match=rf"a\.json .*{cause}"):
+        columns_of("a.json")
+
+
+@pytest.mark.slow
+def test_limits(monkeypatch):
+    def nested(depth):
+        return '{"a":' * depth + "1" + "}" * depth
+
+    assert columns_of(write("a.jsonl", [nested(64)])) == {".".join("a" * 64): [1]}
+    before = [{"a": None}] * 2000
+    for deep in (nested(65), nested(10**5), '{"a":' + "[" * 10**5 + "]" * 10**5 + "}"):
+        with pytest.raises(ds.StrataError, match="over 64 levels deep in line 2,001,"):
+            columns_of(write("a.jsonl", [*before, deep]))
+    with pytest.raises(ds.StrataError, match=r"over 10,000 fields.* line 12,000,"):
+        columns_of(write("a.jsonl", [*before, *({f"user{i}": 1} for i in range(50_000))]))
+    monkeypatch.setattr(text, "LONGEST_RECORD", 2**20)
+    with pytest.raises(ds.StrataError, match="over 1 MiB in line 2,001,"):
+        columns_of(write("a.jsonl", [*before, {"a": "x" * 2**23}]))
+
+
+def test_lines_are_parsed_once_and_again_in_another_process(monkeypatch):
+    data = ds.open_dataset(write("a.jsonl", [{"v": i, "k": "ab"[i % 2]} for i in range(5000)]))
+    [piece], wanted = feed_for(data).source.pieces, feed_for(data).selection
+    calls, by_arrow = [], parsing.by_arrow
+    monkeypatch.setattr(parsing, "by_arrow", lambda *a: calls.append(a) or by_arrow(*a))
+    for _ in range(2):
+        assert ds.exact_quantile(data, 1, by="k")["v"].tolist() == [4998, 4999]
+    assert not calls
+    assert pickle.loads(pickle.dumps(piece)).read(wanted, "cpu").frame.v.tolist() == [*range(5000)]
+    assert len(calls) == 1
+
+
+def test_no_temporary_folder_is_needed(monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", "/nonexistent")
+    assert columns_of(write("a.jsonl", [{"v": 1}])) == {"v": [1]}
+
+
+def test_a_file_that_grows_after_opening_is_refused():
+    data = ds.open_dataset(write("a.jsonl", [{"v": 1}]))
+    assert list(data.columns) == ["v"]
+    write("a.jsonl", [{"v": 1}, {"v": 2}])
+    with pytest.raises(ds.StrataError, match="has changed"):
+        ds.sketch(data).compute()
+
+
+def test_which_files_of_a_folder_are_read():
+    write("in/1.json", [{"v": 1}]), write("in/2.json.gz", [{"v": 2}])
+    write("in/record.json", ["{", '"v": 9', "}"])
+    assert columns_of("in") == {"v": [1, 2]}
+    write("in/3.jsonl", [{"v": 3}])
+    with pytest.warns(UserWarning, match=r"Left out .*1\.json.*2\.json\.gz"):
+        assert columns_of("in") == {"v": [3]}
+    pd.DataFrame({"v": [4]}).to_parquet("in/4.parquet")
+    with pytest.warns(UserWarning, match=r"Left out .*3\.jsonl"):
+        assert columns_of("in") == {"v": [4]}
+    assert columns_of("in", format="jsonl") == {"v": [1, 2, 3]}
+    assert columns_of("in/*.json") == {"v": [1]}
+    assert columns_of(write("access.log", [{"v": 5}]), format="ndjson") == {"v": [5]}
+
+
+def test_parquet_without_suffixes_beside_json_is_still_parquet():
+    write("in/stats.json", [{"v": 1}])
+    pd.DataFrame({"v": [4]}).to_parquet("in/000000_0")
+    with pytest.warns(UserWarning, match=r"Left out .*stats\.json"):
+        assert columns_of("in") == {"v": [4]}
