@@ -191,7 +191,7 @@ def column_block(series: Any, position: Any = 0) -> Block:
     elif series.dtype == object:
         type_, values, nulls = _from_objects(series)
     elif isinstance(series.dtype, np.dtype):
-        type_, values, nulls = _from_array(series.to_numpy())
+        type_, values, nulls = from_array(series.to_numpy())
     else:
         type_, values, nulls = _from_arrow(pa.array(series), series.name)
     n_rows = len(series)
@@ -205,7 +205,7 @@ def _dense_blocks(matrix: Any, positions: Ints, size: int) -> Iterator[Block]:
     for first in range(0, len(positions), group):
         columns = _by_column(matrix[:, first : first + group])
         for start in range(0, len(columns), width):
-            type_, values, nulls = _from_array(columns[start : start + width].ravel())
+            type_, values, nulls = from_array(columns[start : start + width].ravel())
             own = positions[first + start : first + start + width]
             yield Block(own, type_, values, np.arange(len(own) + 1) * n_rows, n_rows, nulls)
 
@@ -228,7 +228,7 @@ def _sparse_blocks(matrix: Any, positions: Ints, size: int) -> Iterator[Block]:
     while start < len(positions):
         stop = max(start + 1, int(np.searchsorted(offsets, offsets[start] + size, "right")) - 1)
         entries = slice(offsets[start], offsets[stop])
-        type_, values, _ = _from_array(columns.data[entries])
+        type_, values, _ = from_array(columns.data[entries])
         own = offsets[start : stop + 1] - offsets[start]
         rows = columns.indices[entries]
         yield Block(positions[start:stop], type_, values, own, matrix.shape[0], rows=rows)
@@ -239,7 +239,7 @@ def _unordered(n_rows: int, type_: str = types.OTHER) -> tuple[str, Any, Any]:
     return type_, np.zeros(n_rows, np.int32), np.ones(n_rows, bool)
 
 
-def _from_array(values: Any) -> tuple[str, Any, Any]:
+def from_array(values: Any) -> tuple[str, Any, Any]:
     """The type, raw values and nulls of a NumPy or CuPy array."""
     if values.dtype == object:
         return _from_objects(pd.Series(values, dtype=object))
@@ -295,7 +295,7 @@ def _from_arrow(array: Any, name: Hashable = None) -> tuple[str, Any, Any]:
     if family in ("date", "time"):
         array = array.cast(pa.date32() if family == "date" else pa.time64("ns"))
     dtype = type_ if types.is_number(type_) else f"int{array.type.bit_width}"
-    values = _from_array(_view(array, dtype))[1]
+    values = from_array(_view(array, dtype))[1]
     # Some writers store NaT as its number.
     if family in ("timestamp", "duration") and values.min(initial=0) == types.LOWEST:
         nulls = (values == types.LOWEST) | (False if nulls is None else nulls)
@@ -358,10 +358,10 @@ def _from_cudf(series: Any) -> tuple[str, Any, Any]:
     else:
         return _from_arrow(series.to_arrow(), series.name)
     if not series.null_count:
-        return type_, _from_array(numbers.values)[1], None
+        return type_, from_array(numbers.values)[1], None
     if family == "float":
         # `values` gives NaN for nulls, but only under NumPy's dtypes. `fillna` would fill NaN too.
         plain = numbers if isinstance(numbers.dtype, np.dtype) else numbers.astype(type_)
-        return type_, _from_array(plain.values)[1], None
+        return type_, from_array(plain.values)[1], None
     filled = numbers.fillna(False if family == "bool" else 0)
-    return type_, _from_array(filled.values)[1], series.isna().values
+    return type_, from_array(filled.values)[1], series.isna().values
