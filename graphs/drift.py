@@ -1,10 +1,10 @@
-"""One read of some files gives their profile, and the measures of each file on its own.
+"""One read of some files gives the profiles of their parts, and the measures of each delivery.
 
-A file's profile goes from its tasks to the one that measures it, and never reaches the client.
+A delivery's profile goes from its tasks to the one that measures it, and never reaches the client.
 """
 
 import uuid
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from dask_strata.columns import types
 from dask_strata.columns.types import Types
 from dask_strata.drift.common import CommonValues
 from dask_strata.drift.gate import Gate, Judgement
-from dask_strata.drift.measures import Measures, files_remembered, measure
+from dask_strata.drift.measures import Delivery, Measures, files_remembered, measure
 from dask_strata.drift.profile import DataProfile, Inventory
 from dask_strata.graphs import run
 from dask_strata.graphs.io.feeds import Feed, SourceFeed
@@ -25,6 +25,9 @@ from dask_strata.graphs.layers import Layer, constant, literal, stack, tree
 from dask_strata.partition import Partition, name_index
 from dask_strata.sketches.leaf import read_weights, summarise
 from dask_strata.sketches.table import TableSummary
+
+#: The names of a feed's files, in groups.
+Parts = Sequence[Sequence[str]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,50 +104,72 @@ def common_values(feed: Feed, names: Sequence[Hashable]) -> list[CommonValues]:
     return [found.get(name, CommonValues.unlisted(0)) for name in names]
 
 
-def judged(feed: Feed, profiled: ProfiledColumns, gate: Gate) -> tuple[DataProfile, Judgement]:
-    """The profile of all the files, and what the gate finds in each."""
-    names = [file.name for file in feed.files]
-    files, token = _by_file(feed, profiled, names), uuid.uuid4().hex
+def profiles_of(feed: Feed, profiled: ProfiledColumns, parts: Parts) -> list[DataProfile]:
+    return run.compute(_grouped(feed, profiled, parts, [])[0])
+
+
+def judged(
+    feed: Feed,
+    profiled: ProfiledColumns,
+    parts: Parts,
+    gate: Gate,
+    deliveries: Sequence[Delivery],
+    there: Mapping[str, DataProfile],
+) -> tuple[list[DataProfile], Judgement]:
+    """Each part's profile, and what the gate finds. A delivery joins what is `there` of it."""
+    by_part, each = _grouped(feed, profiled, parts, [own.files for own in deliveries])
+    token = uuid.uuid4().hex
     shared = constant("drift_gate", token, gate)
-    calls = ((Gate.judge, shared.ref(), files.ref(i + 1), literal(n)) for i, n in enumerate(names))
-    each = stack("drift_judge", token, calls, [shared, files])
-    roots = (
-        tree(files, "sketch_merge", DataProfile.merged),
-        tree(each, "drift_join", Judgement.joined),
+    calls = (
+        (Gate.judge, shared.ref(), each.ref(i), literal(own), literal(there.get(own.name)))
+        for i, own in enumerate(deliveries)
     )
-    [[profile, judgement]] = run.compute(_gathered(token, [root.ref() for root in roots], roots))
-    return profile, judgement
+    root = tree(stack("drift_judge", token, calls, [shared, each]), "drift_join", Judgement.joined)
+    return _with_parts(by_part, root, token)
 
 
-def learnt(feed: Feed, profiled: ProfiledColumns) -> tuple[DataProfile, Measures]:
-    """The profile of all the files, and the last ones' measures as if they had come one by one."""
-    names = [file.name for file in feed.files][-files_remembered(len(profiled.names)) :]
-    files, token = _by_file(feed, profiled, names), uuid.uuid4().hex
-    # Task i has the profile of all that comes before the i-th name.
-    so_far = [files.ref(), *(TaskRef((f"sketch_merge-{token}", i)) for i in range(len(names)))]
-    steps = list(zip(so_far, map(files.ref, range(1, files.size)), strict=False))
-    merges = stack("sketch_merge", token, ((DataProfile.merged, List(*s)) for s in steps), [files])
-    # The very first file has nothing to differ from.
-    pairs = steps[len(names) == len(feed.files) :]
-    calls = [(Measures.empty,), *((measure, file, earlier) for earlier, file in pairs)]
-    history = tree(stack("drift_measure", token, calls, [merges, files]), "drift", Measures.joined)
-    both = _gathered(token, [so_far[-1], history.ref()], [merges, history])
-    [[profile, measures]] = run.compute(both)
-    return profile, measures
+def learnt(
+    feed: Feed, profiled: ProfiledColumns, parts: Parts, deliveries: Sequence[Delivery]
+) -> tuple[list[DataProfile], Measures]:
+    """Each part's profile, and the last deliveries' measures as if they had come one by one."""
+    # The very first one has nothing to differ from.
+    last = deliveries[1:][-files_remembered(len(profiled.names)) :]
+    before = [name for own in deliveries[: len(deliveries) - len(last)] for name in own.files]
+    by_part, each = _grouped(feed, profiled, parts, [before, *(own.files for own in last)])
+    token = uuid.uuid4().hex
+    # Item i has the profile of all that comes before the i-th of `last`.
+    so_far = [each.ref(), *(TaskRef((f"sketch_merge-{token}", i)) for i in range(len(last) - 1))]
+    steps = ((DataProfile.merged, List(own, each.ref(i))) for i, own in enumerate(so_far[:-1], 1))
+    merges = stack("sketch_merge", token, steps, [each])
+    calls = [(measure, each.ref(i + 1), so_far[i], literal(own)) for i, own in enumerate(last)]
+    measures = stack("drift_measure", token, [(Measures.empty,), *calls], [merges, each])
+    return _with_parts(by_part, tree(measures, "drift", Measures.joined), token)
 
 
-def _gathered(token: str, results: Sequence[TaskRef], below: Sequence[Layer]) -> Layer:
-    return stack("drift_result", token, [(list, List(*results))], below)
+def _with_parts(by_part: Layer, root: Layer, token: str) -> tuple[list[DataProfile], Any]:
+    results = List(root.ref(), *map(by_part.ref, range(by_part.size)))
+    both = stack("drift_result", token, [(list, results)], [by_part, root])
+    [[found, *profiles]] = run.compute(both)
+    return profiles, found
 
 
-def _by_file(feed: Feed, profiled: ProfiledColumns, names: Sequence[str]) -> Layer:
-    """The profile of the files that are not named, and then that of each named one."""
+def _grouped(feed: Feed, profiled: ProfiledColumns, *groupings: Parts) -> list[Layer]:
+    """For each way to group the files, the profiles of its groups. All come from one read."""
     assert feed.source
-    numbers = {name: number for number, name in enumerate(names, 1)}
-    source, found = feed.source.by_file(numbers.get, tokenize(feed.source.token, names))
-    positions: list[list[int]] = [[] for _ in range(len(names) + 1)]
-    for position, number in enumerate(found):
-        positions[number or 0].append(position)
-    return tree(
-        profiled.leaves(SourceFeed(source)), "sketch_file", profiled.merged, parts=positions
+    numbers = [{name: i for i, names in enumerate(own) for name in names} for own in groupings]
+    source, found = feed.source.by_file(
+        lambda name: tuple(own.get(name) for own in numbers), tokenize(feed.source.token, groupings)
     )
+    # A cell has the files that go together in every grouping.
+    cells: dict[Any, list[int]] = {}
+    for position, cell in enumerate(found):
+        cells.setdefault(cell or (0,) * len(groupings), []).append(position)
+    leaves = profiled.leaves(SourceFeed(source))
+    merged = tree(leaves, "sketch_file", profiled.merged, parts=list(cells.values()))
+    layers = []
+    for number, grouping in enumerate(groupings):
+        members: list[list[int]] = [[] for _ in grouping]
+        for position, cell in enumerate(cells if grouping else ()):
+            members[cell[number]].append(position)
+        layers.append(tree(merged, "sketch_merge", profiled.merged, parts=members))
+    return layers

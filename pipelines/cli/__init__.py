@@ -25,7 +25,7 @@ def main() -> None:
     FILES are paths, folders, globs or URLs of Parquet, CSV, Delta, h5ad, Zarr or SCDL data.
 
     Exit codes: 0 done, 1 failed, 2 a mistake in the command or its input, 3 too much drift,
-    4 the job is already running.
+    4 the job is already running, 5 the job is holding files back.
     """
 
 
@@ -194,7 +194,9 @@ _command(
     "Run a job file on the files that are new.",
     click.Argument(["job"], metavar="JOB.yaml"),
     _flag("--refit", "Fit the bins again, which changes what their codes mean."),
+    _option("--accept", "FILE", "Publish this held or new file. Repeatable.", multiple=True),
     _flag("--accept-drift", "Publish even if the drift is over the job's limit."),
+    _flag("--dry-run", "Judge the new files, and write nothing."),
 )
 _command(
     "demo",

@@ -18,7 +18,7 @@ from dask_strata.errors import MACHINE_ERRNOS, StrataError
 from dask_strata.pipelines.jobs.errors import JobRunningError
 from dask_strata.pipelines.views.text import printable
 
-FAILED, MISTAKE, DRIFTED, RUNNING = 1, 2, 3, 4
+FAILED, MISTAKE, DRIFTED, RUNNING, QUARANTINED = 1, 2, 3, 4, 5
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 CLEAN_UP_SECONDS = 60.0
 

@@ -2,26 +2,38 @@
 
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 
-from dask_strata.errors import listing
+from dask_strata.errors import InvalidValueError, listing
 from dask_strata.pipelines.cli.common import Result, table_lines
-from dask_strata.pipelines.cli.exits import DRIFTED
+from dask_strata.pipelines.cli.exits import DRIFTED, QUARANTINED
 from dask_strata.pipelines.clusters.session import Session
+from dask_strata.pipelines.jobs.errors import DriftError
 from dask_strata.pipelines.jobs.record import Record
-from dask_strata.pipelines.jobs.run import run_job
+from dask_strata.pipelines.jobs.request import Request
+from dask_strata.pipelines.jobs.running import outcome
 from dask_strata.pipelines.summaries import model_lines
-from dask_strata.pipelines.views.findings import breaches, learning, verdict
+from dask_strata.pipelines.views.findings import breaches, held, learning, summary, verdict
 from dask_strata.pipelines.views.text import counted
 
 MOST_ROWS = 10
 
 
-def run(session: Session, job: str, refit: bool, accept_drift: bool) -> Result:
-    record = run_job(Path(job), session, refit=refit, accept_drift=accept_drift)
-    if record["status"] == "drifted":
-        advice = "To publish all the same, run once with --accept-drift."
-        return Result(record, _details(record), (DRIFTED, f"{verdict(record)} {advice}"))
+def run(
+    session: Session, job: str, refit: bool, accept: list[str], accept_drift: bool, dry_run: bool
+) -> Result:
+    if accept and accept_drift:
+        raise InvalidValueError("--accept-drift accepts every file, so leave out --accept.")
+    request = Request.of(job, refit, accept_drift or accept, dry_run, tell=warnings.warn)
+    try:
+        record = outcome(request, session)
+    except DriftError as error:
+        advice = "To publish all the same, run once with --accept FILE or --accept-drift."
+        advice *= any(own["check"] != "max_age" for own in error.record["drift"]["breaches"])
+        return Result(error.record, _details(error.record), (DRIFTED, f"{error} {advice}".strip()))
+    if record["status"] == "quarantined":
+        advice = "Mend or delete what is held, or run once with --accept FILE."
+        lines = [summary(record), *_details(record)]
+        return Result(record, lines, (QUARANTINED, f"{held(record)} {advice}"))
     if record["settings"]["stages"]["drift"]["action"] == "warn" and _is_breached(record):
         warnings.warn(breaches(record), stacklevel=1)
     return Result(record, [verdict(record), *_details(record)])
@@ -47,5 +59,5 @@ def _details(record: Record) -> Iterator[str]:
         yield f"Without bins until --refit: {listing(record['bins']['unbinned'])}"
     if record["training"]:
         yield from model_lines(record["training"])
-    if record["status"] != "unchanged":
-        yield f"Report: {Path(record['settings']['output'], 'runs', record['run'], 'report.html')}"
+    if not record["dry_run"] and (record["status"] != "unchanged" or drift):
+        yield f"Report: {record['settings']['output']}/runs/{record['run']}/report.html"

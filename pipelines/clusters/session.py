@@ -21,13 +21,23 @@ if TYPE_CHECKING:
 
 
 class Session(ExitStack):
-    def __init__(self, file: str | None = None, profile: str | None = None) -> None:
+    """One that is `on_current_client` starts no cluster, whatever ./cluster.yaml says."""
+
+    def __init__(
+        self, file: str | None = None, profile: str | None = None, on_current_client: bool = False
+    ) -> None:
         super().__init__()
         self.asked = file is not None or profile is not None
         self.profile = None
+        self._current = None
         self._remote = False
         self._connection: tuple[Client, Watchdog] | None = None
-        if self.asked or Path(DEFAULT_FILE).exists():
+        if on_current_client:
+            from dask_strata.graphs.run import current_client
+
+            self._current = current_client()
+            self._remote = self._current is not None
+        elif self.asked or Path(DEFAULT_FILE).exists():
             from dask_strata.pipelines.clusters import connecting, profiles
 
             self.profile = connecting.find_profile(file or DEFAULT_FILE, profile)
@@ -40,13 +50,13 @@ class Session(ExitStack):
 
     def join(self) -> None:
         """Connect now if the cluster is already running, so that it reads the footers too."""
-        if self._remote:
+        if self._remote and self.profile:
             self._connection = self.enter_context(self._connected())
 
     @contextmanager
     def working(self) -> Iterator["Client | None"]:
         if self.profile is None:
-            yield None
+            yield self._current
             return
         connection = nullcontext(self._connection) if self._connection else self._connected()
         with connection as (client, watchdog), watchdog.explaining():

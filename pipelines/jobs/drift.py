@@ -34,7 +34,8 @@ class Comparison:
         return Measures.joined([self.gate.history, self.judgement.measures])
 
 
-def gate_for(stage: DriftStage, earlier: Counts, history: Measures) -> Gate:
+def gate_for(stage: DriftStage, earlier: Counts, history: Measures, dating: list[str]) -> Gate:
+    """The `dating` columns say which partition a row is in, and so move by design."""
     inventory = earlier.inventory
     names, is_text = inventory.names, inventory.names.isin(list(inventory.common))
 
@@ -58,7 +59,7 @@ def gate_for(stage: DriftStage, earlier: Counts, history: Measures) -> Gate:
     rules = Rules(
         distance=distance,
         missing=missing,
-        ignored=names.isin(stage.ignored),
+        ignored=names.isin([*stage.ignored, *dating]),
         required=has_limit if require is None else np.full(len(names), require),
         auto=auto,
         auto_blank=auto and require is None,
@@ -85,17 +86,15 @@ def lost_rows(stage: DriftStage, published: int, left: int) -> list[Finding]:
 def drift_record(job: JobSpec, found: Comparison | None, overall: list[Finding]) -> dict[str, Any]:
     """`overall` is what was found apart from the comparison."""
     each = found.judgement if found else Judgement(Measures.empty())
-    if found and len(each.measures.rows) > 1:
-        overall = [*overall, *found.gate.together(found.new.profile, each)]
     columns = [own.column for own in overall if own.column is not None]
     findings = sorted([*overall, *each.findings], key=lambda own: own.order)[:MOST_FINDINGS]
     n_breaches = each.n_breaches + sum(own.enforced for own in overall)
     return {
         "max_distance": job.stages.drift.max_distance,
         "exceeded": list(dict.fromkeys([*each.breached, *columns])),
-        "breaches": [_plain(own) for own in findings if own.enforced],
+        "breaches": [plain(own) for own in findings if own.enforced],
         "n_breaches": n_breaches,
-        "notices": [_plain(own) for own in findings if not own.enforced],
+        "notices": [plain(own) for own in findings if not own.enforced],
         "n_notices": each.n_findings + len(overall) - n_breaches,
         **{key: {} for key in ("columns", "categories", "missing", "unchecked")},
         **{key: [] for key in ("new_columns", "vanished_columns")},
@@ -126,7 +125,7 @@ def _differences(job: JobSpec, found: Comparison) -> dict[str, Any]:
     }
 
 
-def _plain(finding: Finding) -> dict[str, Any]:
+def plain(finding: Finding) -> dict[str, Any]:
     return {key: value for key, value in finding._asdict().items() if key != "enforced"}
 
 
@@ -146,11 +145,13 @@ def _unchecked(job: JobSpec, found: Comparison) -> Iterator[tuple[Hashable, str]
     if job.weights:
         yield job.weights, "weights"
     stage, known = job.stages.drift, set(earlier.with_values)
-    ignored = set(stage.ignored)
+    ignored, dating = set(stage.ignored), set(earlier.names[found.gate.rules.ignored])
     limits = dict(zip(earlier.names, found.gate.distance_limits, strict=True))
     for name in new.with_values:
         if name in ignored:
             yield name, "ignored"
+        elif name in dating:
+            yield name, "partition key"
         elif name in job.keep and name != job.label:
             yield name, "keep"
         elif name not in known:

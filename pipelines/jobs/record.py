@@ -2,17 +2,23 @@
 
 `record.json` is also what `--json` prints. What a run did not reach is `null`.
 
-- `format_version`: 2, which only adds keys to 1.
-- `job`, `run`, `started`: The job file, the run's name, and its start in UTC.
-- `status`, `error`: `published`, `unchanged`, `drifted` or `failed`, and why it failed. Of a
-  message that may quote rows, only its files and columns are recorded.
+- `format_version`: 3, which adds keys and the status `quarantined` to 2, as 2 added keys to 1.
+- `job`, `run`, `started`: The job file (null for a mapping), the run's name, and its start in UTC.
+- `dry_run`: Whether nothing was written, whatever the status says.
+- `status`, `error`: `published`, `unchanged`, `quarantined`, `drifted` or `failed`, and why it
+  failed. Of a message that may quote rows, only its files and columns are recorded.
+- `held`: What is held back, by this run or an earlier one. Each file or partition has its `name`,
+  its unpublished `files`, `since` when it is held, and its first `breaches`.
+- `accepted`: The files and partitions whose breaches this run was told to accept.
+- `last_data`: When data last came, which `max_age` counts from.
 - `settings`: The job file with its defaults, less `storage_options` and the credentials in URLs.
 - `inputs`: The number of `files` and `bytes`, and the lists `new`, `changed`, `deleted` and
   `read_again`.
 - `rows`, `new_rows`, `feature_sets`: Counts over all the files.
-- `drift.breaches`: Each with its `file` (null for several together), `column`, `check`, `value` and
-  `limit`, which is `learnt` unless the job file gives it. `n_breaches` counts them, since only
-  1,000 findings are listed. `exceeded` has their columns.
+- `drift.breaches`: Each with its `file` (or partition, or null for several together), `column`,
+  `check`, `value` and `limit`, which is `learnt` unless the job file gives it. For `max_age` those
+  are hours, and for `future` days. `n_breaches` counts them, since only 1,000 findings are listed.
+  `exceeded` has their columns.
 - `drift.notices`: Likewise, with `n_notices`: checks that failed and are not enforced.
 - `drift.columns`, `drift.categories`: For all the new files together, each column's `distance`, and
   the `error` that the summaries leave in it.
@@ -32,33 +38,31 @@ import platform
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 from dask_strata import urls
 from dask_strata.pipelines.jobs.output import Output
-from dask_strata.pipelines.jobs.spec import JobSpec
+from dask_strata.pipelines.jobs.request import Request
 from dask_strata.pipelines.jobs.state import Plan
 from dask_strata.sources.files import File
 
 Record = dict[str, Any]
-VERSION = 2
+VERSION = 3
 PACKAGES = ("dask-strata", "dask", "distributed", "numpy", "pandas", "pyarrow", "torch")
 
 
-def new_record(
-    path: Path, job: JobSpec, output: Output, files: Sequence[File], plan: Plan
-) -> Record:
+def new_record(request: Request, output: Output, files: Sequence[File], plan: Plan) -> Record:
     """What is known before any file is read. The stages fill in the rest."""
     changed = set(plan.changed)
     return {
         "format_version": VERSION,
-        "job": str(path.absolute()),
+        "job": request.path,
+        "dry_run": request.dry_run,
         "run": output.run,
         "started": output.started.isoformat(timespec="seconds"),
         "status": None,
         "error": None,
-        "settings": job.public(),
+        "settings": request.job.public(),
         "inputs": {
             "files": len(files),
             "bytes": sum(file.size for file in files),
@@ -69,7 +73,9 @@ def new_record(
         },
         "versions": _versions(),
         "seconds": {},
-        **dict.fromkeys(["workers", "rows", "new_rows", "feature_sets"]),
+        "held": [],
+        "accepted": [],
+        **dict.fromkeys(["workers", "rows", "new_rows", "feature_sets", "last_data"]),
         **dict.fromkeys(["drift", "learning", "bins", "training"]),
     }
 

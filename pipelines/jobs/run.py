@@ -3,17 +3,16 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
 from time import monotonic
 
 from dask_strata import storage
-from dask_strata.drift.gate import Finding
-from dask_strata.drift.limits import FEWEST_FILES
 from dask_strata.drift.measures import Measures
-from dask_strata.errors import InvalidValueError, listing
-from dask_strata.graphs.drift import judged, learnt, profile_of
+from dask_strata.errors import InvalidValueError, StrataError, listing
+from dask_strata.graphs.drift import profile_of
 from dask_strata.graphs.io.writing import write_parts
 from dask_strata.index.row_features import RowFeatureIndex
 from dask_strata.pipelines.clusters.session import Session
@@ -21,17 +20,11 @@ from dask_strata.pipelines.dataset import Dataset, feed_for
 from dask_strata.pipelines.estimators.binner import QuantileBinner
 from dask_strata.pipelines.jobs import reading
 from dask_strata.pipelines.jobs.counts import Counts, merged
-from dask_strata.pipelines.jobs.drift import (
-    Comparison,
-    check_names,
-    drift_record,
-    gate_for,
-    lost_rows,
-)
+from dask_strata.pipelines.jobs.keeper import Keeper
 from dask_strata.pipelines.jobs.output import Output, locked
 from dask_strata.pipelines.jobs.record import Record, failure, new_record
-from dask_strata.pipelines.jobs.spec import JobSpec, read_job
-from dask_strata.pipelines.jobs.state import FileBatch, JobState, make_plan, stamp
+from dask_strata.pipelines.jobs.request import Request
+from dask_strata.pipelines.jobs.state import KIND, VERSION, FileBatch, JobState, make_plan, stamp
 from dask_strata.pipelines.jobs.upgrade import upgrade
 from dask_strata.pipelines.plain import to_json
 from dask_strata.pipelines.sketching import narrowed
@@ -44,74 +37,99 @@ from dask_strata.sources.files import File, listed_folders
 logger = logging.getLogger(__name__)
 
 
-def run_job(path: Path, session: Session, *, refit: bool, accept_drift: bool) -> Record:
-    """The run's record, whose status is published, unchanged or drifted. A failure raises."""
-    job = read_job(path)
-    if refit and not job.stages.bin:
-        raise InvalidValueError(f"--refit fits the bins again, but {path} has no bin stage.")
-    if job.stages.train:
-        session.needs("torch")
-    with locked(Path(job.output)) as output:
-        run = Run(path, job, output, refit)
-        if run.idle:
-            run.record["status"] = "unchanged"
-            return run.record
+def perform(request: Request, session: Session) -> Record:
+    """The run's record, whatever its status. A failure raises."""
+    folder = Path(request.job.output)
+    with nullcontext(Output(folder)) if request.dry_run else locked(folder) as output:
+        run = Run(request, output)
         try:
-            session.join()
-            run.open()
-            names = ([batch.name for batch in own] for own in (run.state.batches, run.batches))
-            with output.drafting(*names), session.working() as client:
-                run.record["workers"] = len(client.nthreads()) if client else 0
-                run.perform(accept_drift)
+            run.perform(session)
         except Exception as error:
             run.record |= {"status": "failed", "error": failure(error, run.names())}
             # A job that has never got as far as a draft is still being written, and leaves nothing.
-            if output.previous or "sketch" in run.record["seconds"]:
+            if not request.dry_run and (output.previous or "sketch" in run.record["seconds"]):
                 try:
                     run.write_record(output.log)
                 except OSError as problem:
                     logger.warning("The failed run is not in %s. %s", output.log, problem)
             raise
-        try:
-            run.write_record(output.log)
-        except OSError as error:
-            warnings.warn(f"The run ended, but is not in {output.log}. {error}", stacklevel=1)
+        run.finish_record()
+        if not request.dry_run and (run.record["status"] != "unchanged" or run.record["drift"]):
+            try:
+                run.write_record(output.log)
+            except OSError as error:
+                warnings.warn(f"The run ended, but is not in {output.log}. {error}", stacklevel=1)
         return run.record
 
 
 class Run:
-    def __init__(self, path: Path, job: JobSpec, output: Output, refit: bool) -> None:
-        self.job, self.output, self.refit = job, output, refit
-        self.started = monotonic()
+    def __init__(self, request: Request, output: Output) -> None:
+        self.job, self.output, self.refit = request.job, output, request.refit
+        self.dry_run, self.started = request.dry_run, monotonic()
         self.state = JobState(salt=output.run)
         if output.previous:
-            upgrade(output, output.previous)
+            if not self.dry_run:
+                upgrade(output, output.previous)
+            elif storage.load(output.previous / "state", KIND, VERSION).version < VERSION:
+                raise InvalidValueError(
+                    f"{output.folder} is of an earlier release, and a dry run may not upgrade it. "
+                    "Run the job once."
+                )
             self.state = JobState.load(output.previous / "state")
-        self.files = reading.job_files(job)
-        self.same_reading = self.state.reading_digest == job.reading_digest
-        self.plan = make_plan(self.state, self.files, self._usable_batches())
-        if self.same_reading and self.plan.fresh and (self.plan.deleted or self.plan.changed):
-            options = job.reader.get("storage_options") or {}
-            self.plan = self.plan.with_rewrites(rewritten(self.files, self.state.known, options))
-        self.record = new_record(path, job, output, self.files, self.plan)
+        self.same_reading = self.state.reading_digest == self.job.reading_digest
+        listed = reading.job_files(self.job)
+        self.keeper = Keeper(request, self.state, listed, output.started)
+        self._plan()
+        self.record = new_record(request, output, listed, self.plan)
         self.record["seconds"]["list"] = monotonic() - self.started
-        #: The batches that this run reads, with their data.
-        self.unread: list[tuple[FileBatch, Dataset]] = []
-        #: How the recent files differed from those before them.
-        self.history = Measures.empty()
-        #: What the report draws.
-        self.shown: Comparison | Counts | None = None
+        #: All the files, once they are counted.
+        self.total: Counts | None = None
         self._written = "", ""
         self.frozen: QuantileBinner | None = None
 
+    def _plan(self) -> None:
+        """Begin an attempt, on the files that are not held back."""
+        self.files = self.keeper.admitted
+        self.plan = make_plan(self.state, self.files, self._usable_batches())
+        if self.same_reading and self.plan.fresh and (self.plan.deleted or self.plan.changed):
+            options = self.job.reader.get("storage_options") or {}
+            self.plan = self.plan.with_rewrites(rewritten(self.files, self.state.known, options))
+        #: The batches that this attempt reads, with their data.
+        self.unread: list[tuple[FileBatch, Dataset]] = []
+        self.keeper.begin(self.plan, self._history)
+
     @property
-    def idle(self) -> bool:
+    def same_results(self) -> bool:
         same_files = self.plan.kept == self.state.batches and not self.plan.fresh
         return same_files and self.state.stages_digest == self.job.stages_digest and not self.refit
 
     @property
     def batches(self) -> list[FileBatch]:
         return [*self.plan.kept, *(batch for batch, _ in self.unread)]
+
+    def perform(self, session: Session) -> None:
+        """Make attempts until one holds no more files back."""
+        keeper = self.keeper
+        if self.same_results:
+            self.record["status"] = "drifted" if keeper.is_silenced else keeper.status("unchanged")
+            return
+        session.join()
+        with ExitStack() as stack:
+            # A cluster starts only once the files have opened, so that a mistake costs no wait.
+            working = cache(lambda: stack.enter_context(session.working()))
+            while True:
+                try:
+                    self.open()
+                    client = working()
+                    self.record["workers"] = len(client.nthreads()) if client else 0
+                    names = ([b.name for b in own] for own in (self.state.batches, self.batches))
+                    with nullcontext() if self.dry_run else self.output.drafting(*names):
+                        if self._attempt():
+                            return
+                except StrataError as error:
+                    if not keeper.blames(error, self._published):
+                        raise
+                self._plan()
 
     def open(self) -> None:
         """Find the mistakes that footers and stored settings can show."""
@@ -122,30 +140,30 @@ class Run:
                 number += 1
                 batch = FileBatch(number, {file.name: stamp(file) for file in files})
                 self.unread.append((batch, self._open(files)))
-            if self.job.stages.train or not self.same_reading:
+            if (self.job.stages.train and not self.same_results) or not self.same_reading:
                 known = len(self.unread) == 1 and not self.plan.kept
                 self.everything = self.unread[0][1] if known else self._open(self.files)
 
-    def perform(self, accept_drift: bool) -> None:
-        stage, draft = self.job.stages.drift, self.output.draft
+    def _attempt(self) -> bool:
+        """False if the keeper has held files back, so that the plan is to be made again."""
+        keeper, published = self.keeper, 0
         with self._stage("sketch"):
-            total, comparison = self._count()
-        check_names(stage, total.inventory, *([comparison.earlier.inventory] if comparison else []))
-        history = comparison.gate.history if comparison else self.history
-        self.record["learning"] = {"files": len(history.rows), "needed": FEWEST_FILES}
-        self.shown = comparison or total
-        overall = [] if comparison else self._among_themselves(total)
+            total, new = self._count()
+        self.total = total
         if self.plan.kept != self.state.batches:
             published = RowFeatureIndex.load(self.output.current / "index").n_rows
-            overall += lost_rows(stage, published, total.index.n_rows)
-        if comparison or overall:
-            with self._stage("drift"):
-                self.record["drift"] = drift = drift_record(self.job, comparison, overall)
-            if drift["breaches"] and stage.action == "refuse" and not accept_drift:
-                self.record["status"] = "drifted"
-                return
+        with self._stage("drift"):
+            verdict = keeper.decide(total, new, published)
+        if verdict == "again":
+            return False
+        self.record["inputs"]["read_again"] = [file.name for file in self.plan.again]
+        status = "drifted" if verdict == "refuse" else keeper.status("published")
+        if verdict == "refuse" or self.dry_run or (self.same_results and not keeper.has_news):
+            self.record["status"] = status
+            return True
+        draft = self.output.draft
         total.save(draft)
-        self.history.save(draft / "history")
+        keeper.learnt.save(draft / "history")
         typical_codes = []
         if self.job.stages.bin:
             with self._stage("bin"):
@@ -154,19 +172,28 @@ class Run:
             self.output.carry("binner")
         self._learn()
         digests = self.job.reading_digest, self.job.stages_digest
-        state = JobState(self.state.salt, self.batches, *digests, stage.ignored, typical_codes)
+        ignored = self.job.stages.drift.ignored
+        state = JobState(
+            self.state.salt, self.batches, *digests, ignored, typical_codes, keeper.memory
+        )
         state.save(draft / "state")
         for results in ("codes", "predictions"):
             if (folder := draft / results).exists():
                 own_output.mark(str(folder), folder, listed_folders(self.files))
-        self.record["status"] = "published"
+        self.record["status"] = status
         self.write_record(draft)
         self.output.publish()
+        return True
+
+    def finish_record(self) -> None:
+        if "total" not in self.record["seconds"]:
+            self.keeper.report(self.record)
+            self.record["seconds"]["total"] = monotonic() - self.started
 
     def write_record(self, folder: Path) -> None:
-        self.record["seconds"].setdefault("total", monotonic() - self.started)
+        self.finish_record()
         if (text := to_json(self.record)) != self._written[0]:
-            self._written = text, report_page(self.record, self.shown)
+            self._written = text, report_page(self.record, self.keeper.comparison or self.total)
         for name, content in zip(("record.json", "report.html"), self._written, strict=True):
             storage.write_file(folder / name, content.encode())
 
@@ -198,63 +225,56 @@ class Run:
         same = self.same_reading and self.state.ignored == self.job.stages.drift.ignored
         return self.output.batch_names() if same else set()
 
-    def _count(self) -> tuple[Counts, Comparison | None]:
-        """The counts of all the files that there now are, and how the new ones compare."""
-        if self.same_reading:
-            self.history = Measures.load(self.output.current / "history")
-        total, comparison = self._kept_counts(), None
+    def _published(self) -> Counts | None:
+        return Counts.load(self.output.current) if self.same_reading else None
+
+    def _history(self) -> Measures:
+        path = self.output.current / "history"
+        return Measures.load(path) if self.same_reading else Measures.empty()
+
+    def _count(self) -> tuple[Counts, Counts | None]:
+        """The counts of all the files that there now are, and of those that were compared."""
+        total, new = self._kept_counts(), None
         if self.plan.compacted:
-            new = reading.open_files(
-                self.job, [*self.plan.compacted, *self.plan.fresh], whole=False
-            )
-            comparison = self._compare(new, Counts.load(self.output.current))
+            data = self._open_some([*self.plan.compacted, *self.plan.fresh])
+            new = self._read(data, self._published())
         for batch, data in self.unread:
             earlier = total
-            if not earlier and self.same_reading and not self.plan.again:
+            if not earlier and not self.plan.again:
                 # Every file was replaced, so drift is measured against what they replaced.
-                earlier = Counts.load(self.output.current)
-            if earlier and self.plan.fresh and batch is self.unread[-1][0] and not comparison:
-                comparison = self._compare(data, earlier)
-                found = comparison.new
+                earlier = self._published()
+            if earlier and self.plan.fresh and batch is self.unread[-1][0] and not new:
+                found = new = self._read(data, earlier)
                 if total:
                     reading.check_types(self.job, self.files, total, found)
             else:
                 found = self._read(data)
-            found.save(self.output.draft / "batches" / batch.name)
+            if not self.dry_run:
+                found.save(self.output.draft / "batches" / batch.name)
             total = total.merge(found) if total else found
         assert total is not None
-        new_rows = found.index.n_rows if self.plan.fresh else 0
-        new_rows = comparison.new.index.n_rows if comparison else new_rows
+        new_rows = (new or found).index.n_rows if new or self.plan.fresh else 0
         self.record |= {"rows": total.index.n_rows, "new_rows": new_rows}
         self.record |= {"feature_sets": total.index.n_feature_sets}
-        return total, comparison
+        return total, new
 
-    def _read(self, data: Dataset) -> Counts:
-        """Files that are not judged. They become the history if that makes it longer."""
-        feed, watched = feed_for(data), reading.watched_in(self.job, data, self.state.salt)
-        if self.plan.kept or len(self.history.rows) >= len(feed.files):
-            return reading.counts_of(self.job, data, profile_of(feed, watched))
-        profile, self.history = learnt(feed, watched)
+    def _read(self, data: Dataset, earlier: Counts | None = None) -> Counts:
+        """The files are judged if there are `earlier` ones."""
+        parts = [[file.name for file in feed_for(data).files]]
+        if earlier:
+            [profile] = self.keeper.compare(data, parts, earlier, self._counts_of)
+        else:
+            [profile] = self.keeper.read(data, parts)
         return reading.counts_of(self.job, data, profile)
 
-    def _compare(self, data: Dataset, earlier: Counts) -> Comparison:
-        gate = gate_for(self.job.stages.drift, earlier, self.history)
+    def _counts_of(self, names: Collection[str]) -> Counts:
+        """Of the published files of one partition, which late ones join."""
+        data = self._open_some([file for file in self.files if file.name in names])
         watched = reading.watched_in(self.job, data, self.state.salt)
-        profile, judgement = judged(feed_for(data), watched, gate)
-        found = Comparison(earlier, reading.counts_of(self.job, data, profile), gate, judgement)
-        self.history = found.history
-        return found
+        return reading.counts_of(self.job, data, profile_of(feed_for(data), watched))
 
-    def _among_themselves(self, total: Counts) -> list[Finding]:
-        """Breaches of written limits in new files that have no earlier ones, from a second read."""
-        stage = self.job.stages.drift
-        if len(self.plan.fresh) < 2 or not stage.is_written:
-            return []
-        _, data = self.unread[-1]
-        gate = gate_for(stage.model_copy(update={"limits": None}), total, self.history)
-        watched = reading.watched_in(self.job, data, self.state.salt)
-        _, judgement = judged(feed_for(data), watched, gate)
-        return [finding for finding in judgement.findings if finding.enforced]
+    def _open_some(self, files: Sequence[File]) -> Dataset:
+        return reading.open_files(self.job, files, whole=False)
 
     def _kept_counts(self) -> Counts | None:
         names = [batch.name for batch in self.plan.kept]
@@ -290,6 +310,11 @@ class Run:
         job, draft = self.job, self.output.draft
         if not job.stages.train:
             return
+        if self.same_results:
+            # Only the keeper's memory has changed.
+            for name in ["model", *["predictions"] * bool(job.stages.predict)]:
+                self.output.carry(name)
+            return
         from dask_strata.pipelines.estimators.tasks import learner_for, results_frame
 
         with self._stage("train"):
@@ -312,4 +337,5 @@ class Run:
         try:
             yield
         finally:
-            self.record["seconds"][name] = monotonic() - started
+            seconds = self.record["seconds"]
+            seconds[name] = seconds.get(name, 0) + monotonic() - started

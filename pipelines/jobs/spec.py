@@ -167,7 +167,7 @@ class DriftStage(WrittenLimits):
     )
     per: Text | None = None
     max_age: Duration | None = None
-    action: Literal["refuse", "warn"] = "refuse"
+    action: Literal["refuse", "quarantine", "warn"] = "refuse"
 
     @property
     def is_written(self) -> bool:
@@ -342,6 +342,11 @@ class JobSpec(Section):
     @property
     def stages_digest(self) -> str:
         return _digest(self.stages.model_dump(exclude={"drift"}))
+
+    @property
+    def gate_digest(self) -> str:
+        """Changes with any setting under which a held file might pass."""
+        return _digest([self.reading_digest, self.stages.drift.model_dump(exclude={"max_age"})])
 
     def public(self) -> dict[str, Any]:
         """The settings, less what may be a password."""

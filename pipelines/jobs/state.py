@@ -8,7 +8,7 @@ again. Every listed file is thus counted in exactly one batch.
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 
@@ -48,6 +48,8 @@ class JobState:
     ignored: list[str] = field(default_factory=list)
     #: Files of `codes/` that between them have every type of every column.
     typical_codes: list[str] = field(default_factory=list)
+    #: The keeper's memory: what is held back, and when data last came.
+    gate: dict[str, Any] = field(default_factory=dict)
 
     @property
     def known(self) -> set[tuple[str, str]]:

@@ -102,8 +102,8 @@ def value_table(profiles: Mapping[str, DataProfile], name: Hashable) -> Markup:
 
 
 def rows_chart(gate: Gate, history: Measures) -> Markup:
-    """The rows of the last files, with today's limits."""
-    rows, limits = history.rows, gate.rows
+    """The rows of the last files, with today's limits for the day of the newest."""
+    rows, limits = history.rows, gate.rows.at(history.times[-1])
     # One backfill would flatten all the other files.
     top = FAR * max(np.median(rows), *limits, 1)
     notes = [f"off the scale: up to {rows.max():,}"] if rows.max() > top else []

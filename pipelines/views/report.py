@@ -31,6 +31,7 @@ MOST_CHARTS = 24
 MOST_ROWS = 50
 _UNCHECKED = {
     "keep": "Listed under keep, so only missing values are checked",
+    "partition key": "Names the partition",
     "weights": "The weights",
     "ignored": "Set to ignore",
     "no earlier values": "No earlier values to compare with",
@@ -63,10 +64,11 @@ def report_page(record: Record, shown: Comparison | Counts | None) -> str:
             compared.append(_section("Distributions", *_distributions({"all files": shown}, [])))
     where = f"on {counted(record['workers'], 'worker')}" if record["workers"] else "in one process"
     return page(
-        Path(record["job"]).name,
+        Path(record["job"] or record["settings"]["output"]).name,
         tag("p", findings.verdict(record), class_="banner" + " alarm" * (not is_good), id="status"),
         *(tag("p", note, id="learning") for note in filter(None, [findings.learning(record)])),
         facts(sizes),
+        _section("Held back", *_held(record)),
         *compared,
         _section("Bins", *_bins(record["bins"])),
         _section("Training", *_training(record["training"])),
@@ -83,6 +85,22 @@ def report_page(record: Record, shown: Comparison | Counts | None) -> str:
 def _section(title: str, *parts: Markup) -> Markup:
     name = title.lower().replace(" ", "-")
     return tag("section", tag("h2", title), *parts, id=name) if parts else Markup()
+
+
+def _held(record: Record) -> Iterator[Markup]:
+    if entries := record["held"]:
+        yield tag("p", "These stay unpublished until they are mended, deleted or accepted.")
+        rows = (
+            (
+                tag("span", findings.file_name(record, {"file": own["name"]})),
+                f"{len(own['files']):,}",
+                own["since"].replace("T", " ").replace("+00:00", " UTC"),
+            )
+            for own in entries[:MOST_ROWS]
+        )
+        yield table(["file or partition", "files", "since"], rows, len(entries) - MOST_ROWS)
+        reasons = [found for own in entries for found in own["breaches"]]
+        yield _findings(record, reasons, len(reasons))
 
 
 def _unusual(record: Record, found: Comparison | None) -> Iterator[Markup]:
@@ -122,7 +140,7 @@ def _findings(record: Record, listed: Sequence[Record], count: int) -> Markup:
             "" if found["column"] is None else str(found["column"]),
             findings.what(found),
             tag("strong", findings.value(found), class_="alarm"),
-            f"{findings.limit(found)} ({findings.limit_kind(found)})",
+            findings.limit_and_kind(found),
         )
         for found in listed[:MOST_ROWS]
     )

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
         QuantileTransformer as QuantileTransformer,
     )
     from dask_strata.pipelines.exact import exact_quantile as exact_quantile
+    from dask_strata.pipelines.jobs.errors import DriftError as DriftError
+    from dask_strata.pipelines.jobs.running import run_job as run_job
     from dask_strata.pipelines.sketching import Sketch as Sketch
     from dask_strata.pipelines.sketching import sketch as sketch
 
@@ -28,6 +30,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Dataset": "pipelines.dataset",
+    "DriftError": "pipelines.jobs.errors",
     "QuantileBinner": "pipelines.estimators.binner",
     "QuantileTransformer": "pipelines.estimators.transformer",
     "RowFeatureIndex": "index.row_features",
@@ -38,6 +41,7 @@ _HOMES = {
     "connect": "pipelines.clusters.connecting",
     "exact_quantile": "pipelines.exact",
     "open_dataset": "pipelines.dataset",
+    "run_job": "pipelines.jobs.running",
     "shard_index": "learning.nn.shards",
     "sketch": "pipelines.sketching",
 }

@@ -9,23 +9,33 @@ import pandas as pd
 
 from dask_strata.columns import types
 from dask_strata.columns.ragged import Flags, Floats
-from dask_strata.drift.limits import CAUTIOUS_FACTOR, LearntLimit, least_usual, too_few, usual_rows
-from dask_strata.drift.measures import DIFFERENCES, Measures, effective_counts, measure, surprise
+from dask_strata.drift.limits import CAUTIOUS_FACTOR, LearntLimit, least_usual, too_few
+from dask_strata.drift.measures import (
+    DIFFERENCES,
+    Delivery,
+    Measures,
+    effective_counts,
+    measure,
+    surprise,
+)
 from dask_strata.drift.profile import DataProfile, by_names
+from dask_strata.drift.rows import UsualRows
 
 #: The most findings that are listed, and the most columns that are kept for drawing.
 MOST_FINDINGS, MOST_DRAWN = 1000, 24
+#: Of the breaches that a delivery is held for, so many are kept.
+MOST_REASONS = 10
 #: From the most telling. From `constant` on, a column of a file gets the first that it fails.
 CHECKS = (
-    "lost_rows", "vanished", "rows", "missing", "constant", "unfamiliar", "category_distance",
-    "distance", "lost_values", "surge",
+    "unreadable", "types", "future", "max_age", "lost_rows", "vanished", "rows", "missing",
+    "constant", "unfamiliar", "category_distance", "distance", "lost_values", "surge",
 )  # fmt: skip
 
 
 class Finding(NamedTuple):
     """A `value` past its `limit`. It is a breach if the job `enforced` that limit."""
 
-    #: None stands for several files together, and for no column.
+    #: A file or a partition. None stands for several together, and for no column.
     file: str | None
     column: Hashable
     check: str
@@ -55,7 +65,7 @@ class Rules:
 
 @dataclass(frozen=True, eq=False)
 class Judgement:
-    """What was found in some files. Its size does not grow with their number."""
+    """What was found in some files. Only `reasons` grows with their number."""
 
     measures: Measures
     findings: Sequence[Finding] = ()
@@ -65,6 +75,8 @@ class Judgement:
     breached: Sequence[Hashable] = ()
     #: For some columns of `findings`, the first finding and that column of its file.
     examples: Mapping[Hashable, tuple[Finding, DataProfile]] = field(default_factory=dict)
+    #: The first breaches of each delivery that has any.
+    reasons: Mapping[str, Sequence[Finding]] = field(default_factory=dict)
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
@@ -81,6 +93,7 @@ class Judgement:
             sum(part.n_breaches for part in parts),
             list(dict.fromkeys(name for part in parts for name in part.breached)),
             examples,
+            {name: own for part in parts for name, own in part.reasons.items()},
         )
 
 
@@ -93,7 +106,7 @@ class Gate:
         self.learnt = {name: LearntLimit.of(history, name, names) for name in DIFFERENCES}
         # With no history there is one earlier file, which stands for the usual.
         usual = history if len(history.rows) else measure(earlier, earlier)
-        self.rows = usual_rows(usual.rows)
+        self.rows = UsualRows(usual.rows, usual.times)
         varied, filled = (usual.of(share, names) for share in ("varied", "filled"))
         self.varied = least_usual(varied) / np.where(too_few(varied), CAUTIOUS_FACTOR, 1)
         overall = 1 - earlier.inventory.missing_shares(names)
@@ -116,9 +129,14 @@ class Gate:
         named = set(each.breached)
         return [f for f in findings if f.enforced and not f.learnt and f.column not in named]
 
-    def judge(self, file: DataProfile, name: str) -> Judgement:
-        measures = measure(file, self.earlier)
-        findings = sorted(self._findings(file, name, measures), key=_order)
+    def judge(self, file: DataProfile, delivery: Delivery, there: DataProfile | None) -> Judgement:
+        """`there` is what has been published of the same partition, which `file` joins."""
+        late, file = file, DataProfile.merged([there, file]) if there else file
+        measures = measure(file, self.earlier, delivery)
+        findings = list(self._findings(file, delivery.name, measures))
+        if there:
+            findings = self._of_late(findings, late, there, delivery)
+        findings.sort(key=_order)
         breaches = [found for found in findings if found.enforced]
         examples: dict[Hashable, tuple[Finding, DataProfile]] = {}
         for found in findings:
@@ -126,14 +144,40 @@ class Gate:
                 examples[found.column] = found, file.only(pd.Index([found.column]))
         breached = dict.fromkeys(found.column for found in breaches if found.column is not None)
         counts = len(findings), len(breaches)
-        return Judgement(measures, findings[:MOST_FINDINGS], *counts, list(breached), examples)
+        reasons = {delivery.name: breaches[:MOST_REASONS]} if breaches else {}
+        listed = findings[:MOST_FINDINGS]
+        return Judgement(measures, listed, *counts, list(breached), examples, reasons)
+
+    def _of_late(
+        self, whole: list[Finding], late: DataProfile, there: DataProfile, delivery: Delivery
+    ) -> list[Finding]:
+        """What late files are to blame for, of what was found in their `whole` partition."""
+
+        def alone(part: DataProfile) -> Iterator[Finding]:
+            return self._findings(part, delivery.name, measure(part, self.earlier, delivery))
+
+        judged = dict(zip(self.history.partitions, self.history.rows, strict=True))
+        if judged.get(delivery.name) == there.summary.n_rows:
+            # It was published with these, so they count only if they have grown.
+            known = {(own.column, own.check): own for own in alone(there)}
+            whole = [f for f in whole if _is_worse(f, known.get((f.column, f.check)))]
+        # Part of a day may have any distribution, but the rest must not hide what no day has.
+        named, names = {own.column for own in whole}, late.inventory.names
+        has = set(names[late.inventory.held > 0])
+        return whole + [
+            own
+            for own in alone(late)
+            if own.column not in named
+            and (own.check == "unfamiliar" or (own.check == "vanished" and own.column not in has))
+        ]
 
     def _findings(
         self, file: DataProfile, name: str | None, measures: Measures
     ) -> Iterator[Finding]:
         rules, n_rows, odds = self.rules, file.summary.n_rows, surprise(len(self.names))
-        if not self.rows[0] <= n_rows <= self.rows[1]:
-            limit = self.rows[n_rows > self.rows[1]]
+        fewest, most = self.rows.at(measures.times[0])
+        if not fewest <= n_rows <= most:
+            limit = most if n_rows > most else fewest
             yield Finding(name, None, "rows", n_rows, limit, True, rules.auto)
         figures = {figure: own[0].astype(np.float64) for figure, own in measures.figures.items()}
         unwritten = np.full(len(self.names), np.nan)
@@ -187,6 +231,13 @@ class Gate:
             failed, *rest = limited(difference, written)
             yield from found(check, failed & applies & passed, *rest)
             passed &= ~(failed & applies)
+
+
+def _is_worse(now: Finding, before: Finding | None) -> bool:
+    """Whether it is further past its limit, by over a tenth, or on the other side of it."""
+    if before is None or (now.value > now.limit) != (before.value > before.limit):
+        return True
+    return bool(np.sign(now.value - now.limit) * (now.value - before.value) > before.value / 10)
 
 
 def _is_unlikely(share: Floats, draws: Any, odds: float) -> Flags:

@@ -5,24 +5,21 @@ do not move it. While the files are too few to learn from, a limit is also no lo
 one, which only a gross fault passes.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from dask_strata.columns.ragged import Flags, Floats, Ints
+from dask_strata.columns.ragged import Flags, Floats
 from dask_strata.drift.measures import Measures
 
 #: With fewer measured files, limits are cautious.
 FEWEST_FILES = 10
-_USUAL = 0.97
+USUAL = 0.97
 #: For each difference, the multiple of the usual one that is added to it, and a floor that is too.
 #: The shares come in bursts, so they get more room than a distance does.
 _DISTANCE_MARGIN, _SHARE_MARGIN = (0.5, 0.1), (3.0, 0.05)
-#: The same for the logarithm of the number of rows, on each side of its median.
-_ROWS_MARGIN = 0.5, math.log(1.25)
 #: A cautious limit on the number of rows, or on a share that may not fall to 0, is so far out.
 CAUTIOUS_FACTOR = 10
 
@@ -42,7 +39,7 @@ class LearntLimit:
         typical = percentile(chance, 0.5)
         # What small files owed to chance must not loosen the limit for the others.
         past = history.of(difference, names) - np.maximum(chance - typical, 0)
-        usual = np.maximum(percentile(past, _USUAL), 0)
+        usual = np.maximum(percentile(past, USUAL), 0)
         multiple, floor = _DISTANCE_MARGIN if difference == "distance" else _SHARE_MARGIN
         added = multiple * usual
         if difference != "distance":
@@ -63,23 +60,7 @@ def too_few(values: Floats) -> Flags:
 
 
 def least_usual(values: Floats) -> Floats:
-    return -percentile(-values, _USUAL)
-
-
-def usual_rows(rows: Ints) -> tuple[int, int]:
-    """The fewest and the most rows that a file may have."""
-    logs = np.log1p(rows)[:, None]
-    [middle], (multiple, floor) = percentile(logs, 0.5), _ROWS_MARGIN
-    if len(rows) < FEWEST_FILES:
-        floor = math.log(CAUTIOUS_FACTOR)
-    down, up = (
-        (1 + multiple) * percentile(side * (logs - middle), _USUAL)[0] + floor for side in (-1, 1)
-    )
-    # Rows that arrive at random vary by the root of their number.
-    typical = math.expm1(middle)
-    fewest = min(math.expm1(middle - down), typical - 4 * math.sqrt(typical))
-    most = max(math.expm1(middle + up), typical + 4 * math.sqrt(typical) + 4)
-    return max(math.floor(fewest), 0), math.ceil(most)
+    return -percentile(-values, USUAL)
 
 
 def percentile(values: Floats, q: float) -> Floats:

@@ -6,7 +6,7 @@ Chance is what a random sample of the earlier rows would give, if it had the fil
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -28,7 +28,7 @@ FALSE_ALARMS = 1e-3
 TAIL = 0.001
 #: The share of a value that was seen fewer times is too uncertain to compare.
 _FEWEST_SEEN = 5
-_KIND, _VERSION = "drift history", 1
+_KIND, _VERSION = "drift history", 2
 #: Each has its `<name>_chance` beside it.
 DIFFERENCES = ("distance", "unfamiliar", "lost_values", "surge", "missing")
 #: The share of rows that have a value, and the share of those that lack the commonest one.
@@ -36,28 +36,46 @@ SHARES = ("filled", "varied")
 FIGURES = (*DIFFERENCES, *(f"{name}_chance" for name in DIFFERENCES), *SHARES)
 
 
+class Delivery(NamedTuple):
+    """The files that are judged as one: a hive partition, or a file alone."""
+
+    name: str = ""
+    files: Sequence[str] = ()
+    #: The time that it stands for, in seconds from 1970, or NaN.
+    time: float = math.nan
+    is_partition: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Measures:
-    """The `FIGURES` of some files, each as files by columns. NaN was not measured."""
+    """The `FIGURES` of some deliveries, each as deliveries by columns. NaN was not measured."""
 
     names: pd.Index
     rows: Ints
     figures: Mapping[str, Floats]
+    times: Floats
+    #: Each one's name, or nothing for a file.
+    partitions: Sequence[str]
 
     @classmethod
     def empty(cls) -> Self:
-        return cls(pd.Index([]), np.empty(0, np.int64), dict.fromkeys(FIGURES, np.empty((0, 0))))
+        figures = dict.fromkeys(FIGURES, np.empty((0, 0)))
+        return cls(pd.Index([]), np.empty(0, np.int64), figures, np.empty(0), [])
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        """The last files of all `parts`, as many as limits are learnt from."""
+        """The last of all `parts`, as many as limits are learnt from. A partition counts once."""
         names = united([part.names for part in parts])
-        last = slice(-files_remembered(len(names)), None)
+        partitions = [name for part in parts for name in part.partitions]
+        places = {name or place: place for place, name in enumerate(partitions)}
+        last = sorted(places.values())[-files_remembered(len(names)) :]
         figures = {
             figure: np.concatenate([part.of(figure, names) for part in parts])[last]
             for figure in FIGURES
         }
-        return cls(names, np.concatenate([part.rows for part in parts])[last], figures)
+        rows = np.concatenate([part.rows for part in parts])[last]
+        times = np.concatenate([part.times for part in parts])[last]
+        return cls(names, rows, figures, times, [partitions[place] for place in last])
 
     def of(self, figure: str, names: pd.Index) -> Floats:
         return by_names(self.figures[figure], self.names, names, np.nan)
@@ -65,7 +83,8 @@ class Measures:
     def save(self, path: storage.PathLike) -> None:
         figures = np.array([self.figures[figure] for figure in FIGURES], np.float32)
         meta = {"columns": storage.names_to_json(self.names), "figures": FIGURES}
-        storage.save(path, _KIND, _VERSION, meta, {"rows": self.rows, "figures": figures})
+        parts = {"rows": self.rows, "figures": figures, "times": self.times}
+        storage.save(path, _KIND, _VERSION, meta | {"partitions": self.partitions}, parts)
 
     @classmethod
     def load(cls, path: storage.PathLike) -> Self:
@@ -73,7 +92,10 @@ class Measures:
         figures = dict.fromkeys(FIGURES, np.full(stored["figures"].shape[1:], np.nan, np.float32))
         figures |= zip(stored.meta["figures"], stored["figures"], strict=True)
         names = name_index(storage.names_from_json(stored.meta["columns"]))
-        return cls(names, stored["rows"], figures)
+        rows = stored["rows"]
+        if stored.version == 1:
+            return cls(names, rows, figures, np.full(len(rows), np.nan), [""] * len(rows))
+        return cls(names, rows, figures, stored["times"], stored.meta["partitions"])
 
     def __sizeof__(self) -> int:
         return sum(figure.nbytes for figure in self.figures.values())
@@ -89,8 +111,8 @@ def surprise(n_columns: int) -> float:
     return math.log(2 * max(n_columns, 1) / FALSE_ALARMS)
 
 
-def measure(file: DataProfile, earlier: DataProfile) -> Measures:
-    """The measures of one file, for the columns of the earlier ones."""
+def measure(file: DataProfile, earlier: DataProfile, delivery: Delivery | None = None) -> Measures:
+    """The measures of one delivery, for the columns of the earlier ones."""
     names, n_rows = earlier.inventory.names, file.summary.n_rows
     found = {figure: np.full(len(names), np.nan) for figure in FIGURES}
     if n_rows:
@@ -104,7 +126,8 @@ def measure(file: DataProfile, earlier: DataProfile) -> Measures:
         sample = _sample(n_rows, np.maximum(earlier.inventory.held, 1))
         found["missing_chance"] = _share_chance(before, sample, odds)
     figures = {figure: values[None].astype(np.float32) for figure, values in found.items()}
-    return Measures(names, np.array([n_rows]), figures)
+    name, _, time, is_partition = delivery or Delivery()
+    return Measures(names, np.array([n_rows]), figures, np.array([time]), [name * is_partition])
 
 
 def effective_counts(profile: DataProfile, summary: TableSummary) -> Floats:

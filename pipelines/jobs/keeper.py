@@ -1,0 +1,313 @@
+"""Which of a job's files may be published, and the memory of those that are held back.
+
+A run is a series of attempts. Each plans on the `admitted` files, and the keeper judges the new
+ones. If it holds any back, the next attempt goes without them. So what is published, the learnt
+limits too, is just what it would be if the held files were not there.
+"""
+
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+import pandas as pd
+
+from dask_strata import urls
+from dask_strata.drift.gate import MOST_REASONS, Finding, Gate, Judgement
+from dask_strata.drift.limits import FEWEST_FILES
+from dask_strata.drift.measures import Delivery, Measures
+from dask_strata.drift.profile import DataProfile
+from dask_strata.errors import InvalidValueError, listing
+from dask_strata.graphs.drift import Parts, judged, learnt, profiles_of
+from dask_strata.pipelines.dataset import Dataset, feed_for
+from dask_strata.pipelines.jobs import faults, reading
+from dask_strata.pipelines.jobs.counts import Counts
+from dask_strata.pipelines.jobs.deliveries import check_per, deliveries, partition_keys, written_at
+from dask_strata.pipelines.jobs.drift import (
+    Comparison,
+    check_names,
+    drift_record,
+    gate_for,
+    lost_rows,
+    plain,
+)
+from dask_strata.pipelines.jobs.record import Record
+from dask_strata.pipelines.jobs.request import Request
+from dask_strata.pipelines.jobs.state import JobState, Plan, Stamp, stamp
+from dask_strata.pipelines.jobs.window import future, moment
+from dask_strata.sources.files import File
+
+#: The counts of the batches that hold the named files.
+CountsOf = Callable[[Collection[str]], Counts]
+Verdict = Literal["publish", "refuse", "again"]
+_DAY = 86_400
+
+
+class Keeper:
+    """For one run. `files` are all that are listed."""
+
+    def __init__(
+        self, request: Request, state: JobState, files: Sequence[File], now: datetime
+    ) -> None:
+        self.request, self.job, self.stage = request, request.job, request.job.stages.drift
+        self.state, self.now, self.files = state, now, {file.name: file for file in files}
+        check_per(files, self.stage.per)
+        self.seen = {name: own for batch in state.batches for name, own in batch.files.items()}
+        unpublished = [file for file in files if self.seen.get(file.name) != stamp(file)]
+        self.waiting = {own.name: own for own in deliveries(unpublished, self.stage.per)}
+        self.accepted: set[str] = set()
+        self.was_held = {entry["name"]: entry for entry in state.gate.get("held", ())}
+        #: By the name of the delivery.
+        self.held = {name: own for name, own in self.was_held.items() if self._stands(own)}
+        self._accept(self.waiting.values(), strict=False)
+        self.held = {name: own for name, own in self.held.items() if name not in self.accepted}
+        self.came: str | None = state.gate.get("came")
+        #: The first attempt's, which has all of the new files.
+        self.comparison: Comparison | None = None
+        self.overall: list[Finding] = []
+        self.is_first = True
+
+    @property
+    def admitted(self) -> list[File]:
+        held = {name for entry in self.held.values() for name in entry["files"]}
+        return [file for name, file in self.files.items() if name not in held]
+
+    @property
+    def memory(self) -> dict[str, Any]:
+        """For the next run, as JSON."""
+        return {"held": list(self.held.values()), "came": self.came}
+
+    @property
+    def has_news(self) -> bool:
+        """Whether the memory has to be published, even if no counts have changed."""
+        return any(self.was_held.get(name) != entry for name, entry in self.held.items())
+
+    def begin(self, plan: Plan, history: Callable[[], Measures]) -> None:
+        """Start an attempt."""
+        self.plan, self._history = plan, history
+        self.new = deliveries([*plan.compacted, *plan.fresh], self.stage.per)
+        self.history: Measures | None = None
+        self.judged: tuple[Counts, Gate, Judgement] | None = None
+        if self.is_first:
+            self._accept([*self.waiting.values(), *self.new], strict=True)
+            self._note_arrivals([*plan.compacted, *plan.fresh])
+            self.is_first = False
+
+    def read(self, data: Dataset, parts: Parts) -> list[DataProfile]:
+        """Each part of files that are not judged. They become the history if it grows by that."""
+        feed, own = feed_for(data), deliveries(feed_for(data).files, self.stage.per)
+        watched = reading.watched_in(self.job, data, self.state.salt)
+        if self.plan.kept or len(self.learnt.rows) >= len(own):
+            return profiles_of(feed, watched, parts)
+        profiles, self.history = learnt(feed, watched, parts, own)
+        return profiles
+
+    def compare(
+        self, data: Dataset, parts: Parts, earlier: Counts, counts_of: CountsOf
+    ) -> list[DataProfile]:
+        """Each part of the new files. `counts_of` is for the files that late ones join."""
+        gate = gate_for(self.stage, earlier, self.learnt, self._dating)
+        late, standing = {}, {name for batch in self.plan.kept for name in batch.files}
+        standing |= {file.name for file in self.plan.again if file.name in self.seen}
+        if partitions := {own.name for own in self.new if own.is_partition}:
+            there = deliveries((self.files[name] for name in standing), self.stage.per)
+            late = {
+                own.name: counts_of(own.files).profile for own in there if own.name in partitions
+            }
+        watched = reading.watched_in(self.job, data, self.state.salt)
+        profiles, judgement = judged(feed_for(data), watched, parts, gate, self.new, late)
+        self.judged = earlier, gate, judgement
+        self.history = Measures.joined([gate.history, judgement.measures])
+        return profiles
+
+    @property
+    def learnt(self) -> Measures:
+        """How the recent files differed from those before them, this attempt's too."""
+        if self.history is None:
+            self.history = self._history()
+        return self.history
+
+    def decide(self, total: Counts, new: Counts | None, published_rows: int) -> Verdict:
+        """`total` is of all the admitted files, and `new` of those that were compared."""
+        found = self.judged and new and Comparison(self.judged[0], new, *self.judged[1:])
+        check_names(self.stage, total.inventory, *([found.earlier.inventory] if found else []))
+        overall, reasons = self._dated_ahead(), {}
+        if found:
+            self.comparison, reasons = self.comparison or found, dict(found.judgement.reasons)
+            if len(self.new) > 1:
+                overall += found.gate.together(found.new.profile, found.judgement)
+        else:
+            each = self._among_themselves(total)
+            overall += [own for own in each.findings if own.enforced]
+            reasons = dict(each.reasons)
+        for own in overall:
+            if own.file is not None and own not in reasons.get(own.file, ()):
+                reasons[own.file] = [own, *reasons.get(own.file, ())]
+        self.overall += [own for own in overall if own not in self.overall]
+        suspects = [own for own in self.new if own.name not in self.accepted]
+        guilty = {own.name: reasons[own.name] for own in suspects if own.name in reasons}
+        if not guilty and (shared := [own for own in overall if own.file is None]):
+            guilty = {own.name: shared for own in suspects}
+        if guilty and self.stage.action != "warn":
+            return "again" if self._hold(guilty) else "refuse"
+        lost = lost_rows(self.stage, published_rows, total.index.n_rows)
+        self.overall += lost
+        is_lost = any(own.enforced for own in lost) and not self._lets_all_pass
+        return "refuse" if is_lost or self.is_silenced else "publish"
+
+    def blames(self, error: Exception, published: Callable[[], Counts | None]) -> bool:
+        """After an attempt has failed: whether that was due to new files, which are now held."""
+        if self.stage.action != "quarantine" or not faults.is_of_input(error):
+            return False
+        others = [*(self.files[n] for b in self.plan.kept for n in b.files), *self.plan.again]
+        found = faults.find(self.job, self.plan.fresh, others, published(), self.state.salt)
+        guilty: dict[str, list[Finding]] = {}
+        for own in self.new:
+            if reasons := [found[name].finding for name in own.files if name in found]:
+                guilty[own.name] = reasons
+        passing = {name for name, fault in found.items() if fault.may_pass}
+        if not guilty or not self._hold(guilty, passing):
+            return False
+        for fault in found.values():
+            self.overall.append(fault.finding)
+            self.request.tell(f"{fault.finding.file} is held back. {fault.message}")
+        return True
+
+    @property
+    def is_silenced(self) -> bool:
+        """Whether `max_age` refuses the run. While files are held, it only adds its breach."""
+        is_old = any(own.check == "max_age" for own in self.overall)
+        return is_old and not (self._lets_all_pass or self.held)
+
+    def status(self, otherwise: str) -> str:
+        return "quarantined" if self.held else otherwise
+
+    def report(self, record: Record) -> None:
+        """Fill in the record's `drift`, `learning`, `held` and `accepted`."""
+        if self.comparison or self.overall:
+            record["drift"] = drift_record(self.job, self.comparison, self.overall)
+        if history := self.comparison.gate.history if self.comparison else self.history:
+            record["learning"] = {"files": len(history.rows), "needed": FEWEST_FILES}
+        shown = "name", "files", "since", "breaches"
+        record["held"] = [
+            {key: own[key] for key in shown} | {"files": list(own["files"])}
+            for own in self.held.values()
+        ]
+        breached = {own.file for own in self.overall} | self.was_held.keys()
+        breached |= self.comparison.judgement.reasons.keys() if self.comparison else set()
+        record["accepted"] = sorted(self.accepted & breached - self.held.keys())
+        record["last_data"] = self.came
+
+    @property
+    def _lets_all_pass(self) -> bool:
+        return self.request.accept is True or self.stage.action == "warn"
+
+    @property
+    def _dating(self) -> list[str]:
+        """The columns that say which partition a row is in, and so move by design."""
+        keys = [self.job.window.key] if self.job.window else []
+        return [*keys, *{k for f in self.plan.fresh for k in partition_keys(f, self.stage.per)}]
+
+    def _stamps(self, delivery: Delivery) -> dict[str, Stamp]:
+        return {name: stamp(self.files[name]) for name in delivery.files}
+
+    def _stands(self, entry: Mapping[str, Any]) -> bool:
+        """Whether nothing has happened for which it should be judged again."""
+        now = self.waiting.get(entry["name"])
+        same = now and self._stamps(now) == entry["files"]
+        return bool(same and entry["settings"] == self.job.gate_digest and not entry["may_pass"])
+
+    def _hold(self, guilty: Mapping[str, Sequence[Finding]], passing: Collection[str] = ()) -> bool:
+        """False if they cannot be left out, or if nothing would be left."""
+        chosen = [own for own in self.new if own.name in guilty]
+        names = {name for own in chosen for name in own.files}
+        # Rows that a table has compacted with published ones cannot be told apart from those.
+        is_compacted = any(file.name in names for file in self.plan.compacted)
+        left = sum(len(batch.files) for batch in self.plan.kept) + len(self.plan.again)
+        left += sum(file.name not in names for file in self.plan.fresh)
+        if self.stage.action != "quarantine" or is_compacted or not left:
+            return False
+        for own in chosen:
+            self.held[own.name] = {
+                "name": own.name,
+                "files": self._stamps(own),
+                "since": self.was_held.get(own.name, {}).get("since", _text(self.now)),
+                "breaches": [plain(found) for found in guilty[own.name][:MOST_REASONS]],
+                "settings": self.job.gate_digest,
+                "may_pass": any(name in passing for name in own.files),
+            }
+        return True
+
+    def _accept(self, among: Collection[Delivery], *, strict: bool) -> None:
+        if isinstance(accept := self.request.accept, bool):
+            self.accepted |= {own.name for own in among}
+            return
+        for given in accept:
+            found = {own.name for own in among if _is_named(own, given, whole=True)}
+            found = found or {own.name for own in among if _is_named(own, given, whole=False)}
+            if len(found) > 1:
+                raise InvalidValueError(
+                    f"{given!r} matches {listing(sorted(found), 3)}. Accept one by more of its path."
+                )
+            if strict and not found:
+                names = listing(dict.fromkeys(own.name for own in among), 5)
+                raise InvalidValueError(
+                    f"Cannot accept {given!r}, which matches no held or new file. "
+                    + (f"Those are {names}." if names else "There is none.")
+                )
+            self.accepted |= found
+
+    def _note_arrivals(self, new: Sequence[File]) -> None:
+        """Data comes when a file is written, unless the file kept the time of an older copy."""
+        known = {name: own for old in self.was_held.values() for name, own in old["files"].items()}
+        arrived = [file for file in new if known.get(file.name) != stamp(file)]
+        last = datetime.fromisoformat(self.came) if self.came else None
+        if arrived or not last:
+            times = filter(None, map(written_at, arrived or self.files.values()))
+            newest = min(max(times, default=self.now), self.now)
+            last = self.now if last and newest <= last else newest
+            self.came = last.astimezone(UTC).isoformat()
+        if self.stage.max_age and not new:
+            age, limit = self.now - last, pd.Timedelta(self.stage.max_age).total_seconds()
+            if age.total_seconds() > limit:
+                hours = age.total_seconds() / 3600, limit / 3600
+                self.overall.append(Finding(None, None, "max_age", *hours, False, True))
+
+    def _dated_ahead(self) -> list[Finding]:
+        window, today = self.job.window, self.now.timestamp() // _DAY
+        ahead = {
+            file.name: time.timestamp()
+            for file in future(window, self.plan.fresh, self.now)
+            if window and (time := moment(file, window.key))
+        }
+        found = []
+        for own in self.new:
+            times = [ahead[name] for name in own.files if name in ahead]
+            for time in (times or [own.time] * own.is_partition)[:1]:
+                if (days := time // _DAY - today) > 1:
+                    found.append(Finding(own.name, None, "future", int(days), 1, False, True))
+        return found
+
+    def _among_themselves(self, total: Counts) -> Judgement:
+        """New files that have no earlier ones, against written limits, from a second read."""
+        if len(self.new) < 2 or not self.stage.is_written:
+            return Judgement(Measures.empty())
+        data = reading.open_files(self.job, self.plan.fresh, whole=False)
+        written = self.stage.model_copy(update={"limits": None})
+        gate = gate_for(written, total, self.learnt, self._dating)
+        watched = reading.watched_in(self.job, data, self.state.salt)
+        return judged(feed_for(data), watched, [], gate, self.new, {})[1]
+
+
+def _is_named(delivery: Delivery, given: str, *, whole: bool) -> bool:
+    """By its name, a file's path or, for a partition, a file's folder. Or by the end of one."""
+    names = [delivery.name, *delivery.files]
+    names += [name.rpartition("/")[0] for name in delivery.files if delivery.is_partition]
+    given = given.rstrip("/")
+    if whole:
+        return not {urls.public(given), os.path.abspath(given)}.isdisjoint(names) and bool(given)
+    return any(name.endswith(f"/{given}") for name in names)
+
+
+def _text(time: datetime) -> str:
+    return time.isoformat(timespec="seconds")
