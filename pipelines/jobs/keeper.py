@@ -61,6 +61,9 @@ class Keeper:
         self.held = {name: own for name, own in self.was_held.items() if self._stands(own)}
         self._accept(self.waiting.values(), strict=False)
         self.held = {name: own for name, own in self.held.items() if name not in self.accepted}
+        if not self.admitted:
+            # There is no version without files, so these are judged again, and refuse the run.
+            self.held = {}
         self.came: str | None = state.gate.get("came")
         #: The first attempt's, which has all of the new files.
         self.comparison: Comparison | None = None
@@ -247,7 +250,7 @@ class Keeper:
             found = found or {own.name for own in among if _is_named(own, given, whole=False)}
             if len(found) > 1:
                 raise InvalidValueError(
-                    f"{given!r} matches {listing(sorted(found), 3)}. Accept one by more of its path."
+                    f"{given!r} matches {listing(sorted(found), 3)}. Give more of its path."
                 )
             if strict and not found:
                 names = listing(dict.fromkeys(own.name for own in among), 5)

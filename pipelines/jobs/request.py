@@ -40,8 +40,11 @@ class Request:
             # A scheduler's templates give text, and "False" is true.
             if flag not in (True, False):
                 raise InvalidTypeError(f"{name} must be True or False, not {flag!r:.80}.")
-        if refit and not spec.stages.bin:
-            raise InvalidValueError("--refit fits the bins again, but the job has no bin stage.")
+        if refit and not (spec.stages.bin or (spec.stages.train and spec.stages.train.warm_start)):
+            raise InvalidValueError(
+                "--refit starts the bins or a warm model afresh, but the job has no bin stage, and "
+                "no warm_start."
+            )
         path = None if isinstance(job, Mapping) else os.path.abspath(job)
         return cls(spec, path, bool(refit), accept is True or _names(accept), bool(dry_run), tell)
 
