@@ -1,7 +1,7 @@
 """The graph of a sketch by group: leaves, a tree for each range of groups, and their union."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import getitem
 from typing import Any
 
@@ -52,8 +52,9 @@ def _leaf(
     return finish(grouping.ranges(partition, values, n_ranges), *args)
 
 
-def summary_graph(data: GroupedFeed) -> Layer:
+def summary_graph(data: GroupedFeed, *, moments: bool = True) -> Layer:
     """How many ranges there are changes no answer, since each group's merges stay the same."""
+    data = replace(data, grouping=replace(data.grouping, moments=moments))
     n_leaves = data.feed.npartitions
     n_ranges = max(1, min(2 * run.capacity()[0], _MOST_RANGES, n_leaves))
     if n_leaves <= _MOST_SPLIT:
@@ -83,5 +84,6 @@ def _settled(summaries: Sequence[GroupSummary], n_ranges: int) -> GroupSummary:
 
 
 def summary_of(data: GroupedFeed) -> GroupSummary:
-    summary: GroupSummary = run.compute(summary_graph(data))[0]
+    """For quantiles alone: it has no moments."""
+    summary: GroupSummary = run.compute(summary_graph(data, moments=False))[0]
     return summary

@@ -55,16 +55,21 @@ def _leaf(
     weights: tuple[int, Hashable] | None,
     eps: float,
     nonzero: bool,
+    moments: bool,
 ) -> TableSummary:
     values = weights and read_weights(partition, *weights)
-    return summarise(partition, names, declared, eps, weights=values, nonzero=nonzero)
+    return summarise(
+        partition, names, declared, eps, weights=values, nonzero=nonzero, moments=moments
+    )
 
 
-def summary_graph(data: WeightedFeed, eps: float, *, nonzero: bool = False) -> Layer:
+def summary_graph(
+    data: WeightedFeed, eps: float, *, nonzero: bool = False, moments: bool = True
+) -> Layer:
     names = data.names
     declared = types.of_dtypes(data.feed.schema.dtypes[: len(names)])
     leaves = data.for_counting.map(
-        "sketch_leaf", _leaf, names, declared, data.weights, eps, nonzero, in_order=True
+        "sketch_leaf", _leaf, names, declared, data.weights, eps, nonzero, moments, in_order=True
     )
     is_long = not data.feed.source and leaves.size >= MANY_PARTITIONS
     fused = is_long and leaves.size >= _MANY_A_THREAD * run.capacity()[0]

@@ -54,7 +54,8 @@ def ordered_names(
 
 
 def summary_of(data: WeightedFeed, eps: float, *, nonzero: bool = False) -> TableSummary:
-    summary: TableSummary = run.compute(summary_graph(data, eps, nonzero=nonzero))[0]
+    """For quantiles alone: it has no moments."""
+    summary: TableSummary = run.compute(summary_graph(data, eps, nonzero=nonzero, moments=False))[0]
     return summary
 
 

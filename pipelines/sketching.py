@@ -24,7 +24,7 @@ from dask_strata.pipelines.histograms import histogram_of
 from dask_strata.pipelines.ordered import keep_ordered, ordered_columns
 from dask_strata.pipelines.roles import feature_names
 from dask_strata.pipelines.views.hook import HtmlView
-from dask_strata.sketches import merging, stored
+from dask_strata.sketches import merging, statistics, stored
 from dask_strata.sketches.alignment import retyped, united_columns
 from dask_strata.sketches.drift import ks_distance
 from dask_strata.sketches.groups import merging as group_merging
@@ -345,7 +345,7 @@ class Sketch(HtmlView):
         )
 
     def describe(self, q: Any = (0.25, 0.5, 0.75)) -> pd.DataFrame:
-        """Each column's count, missing, min, quantiles, max and rank_error.
+        """Each column's count, missing, sum, mean, std, min, quantiles, max and rank_error.
 
         It is shaped like pandas' `describe`, or with `by` like `groupby(by).describe`. Without
         `by`, a column that float64 would change, such as one of times, has the dtype `object`.
@@ -420,6 +420,29 @@ class Sketch(HtmlView):
     def max(self) -> pd.Series | pd.DataFrame:
         """Each column's highest value, exactly."""
         return self._end(1.0)
+
+    @property
+    def sum(self) -> pd.Series | pd.DataFrame:
+        """The sum of each column's values, each times its weight. Points in time have none.
+
+        Without weights, that of integers or decimals is exact if it fits in 64 bits, and otherwise
+        a float. A sketch that was stored without moments gives NaN, as for `mean` and `std`, and so
+        does whatever it is merged into.
+        """
+        summary = self._summary
+        return statistics.sums(summary.labels, summary.all_moments, weighted=summary.weighted)
+
+    @property
+    def mean(self) -> pd.Series | pd.DataFrame:
+        """Each column's mean: a float, a time or a duration. Weights count as repeated rows."""
+        summary = self._summary
+        return statistics.means(summary.labels, summary.all_moments)
+
+    @property
+    def std(self) -> pd.Series | pd.DataFrame:
+        """Each column's standard deviation, with `ddof=1`. It needs a total weight above 1."""
+        summary = self._summary
+        return statistics.deviations(summary.labels, summary.all_moments)
 
     def _end(self, q: float) -> pd.Series | pd.DataFrame:
         summary = self._summary

@@ -26,9 +26,8 @@ pub struct Counter {
 }
 
 impl Counter {
-    /// The pruned entries of a closed bag, whose values are used up.
+    /// The pruned entries of a closed and condensed bag, whose values are used up.
     pub fn count<K: Key>(&mut self, bag: &mut Bag<K>, precision: Precision) -> &[Entry] {
-        bag.condense();
         self.side::<_, (u32, K)>(&mut bag.singles, 0, bag.family, precision);
         self.side::<_, (u32, K, f64)>(&mut bag.pairs, 1, bag.family, precision);
         self.entries.clear();

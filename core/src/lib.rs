@@ -1,8 +1,9 @@
 //! The CPU's kernels of dask-strata, and the counting of Parquet pages.
 //!
 //! Values from memory (`block`) or from files (`pages`) are poured into a `bag`, one column at a
-//! time (`parts`). From a bag come a summary (`count`), exact answers (`select`) or a tally (`search`).
-//! Nothing here starts a thread, and every result is the same on every processor.
+//! time (`parts`). From a bag come a summary (`count`), its `moments`, exact answers (`select`) or
+//! a tally (`search`). Nothing here starts a thread, and every result is the same on every
+//! processor.
 
 pub mod bag;
 pub mod block;
@@ -12,6 +13,7 @@ pub mod deal;
 pub mod entries;
 pub mod groups;
 pub mod keys;
+pub mod moments;
 pub mod pages;
 pub mod parts;
 #[cfg(feature = "python")]

@@ -14,6 +14,9 @@ def test_it_is_shaped_like_pandas():
     assert list(found.index) == [
         "count",
         "missing",
+        "sum",
+        "mean",
+        "std",
         "min",
         "25%",
         "50%",
@@ -21,17 +24,15 @@ def test_it_is_shaped_like_pandas():
         "max",
         "rank_error",
     ]
-    pd.testing.assert_frame_equal(
-        found.drop(["missing", "rank_error"]), expected.drop(["mean", "std"])
-    )
-    assert ds.Sketch().describe(0.999).index[3] == "99.9%"
+    pd.testing.assert_frame_equal(found.drop(["missing", "sum", "rank_error"]), expected)
+    assert ds.Sketch().describe(0.999).index[6] == "99.9%"
 
 
 def test_groups_are_shaped_like_pandas():
     found = ds.sketch(FRAME, by="k").compute().describe()
     pd.testing.assert_frame_equal(
-        found.drop(columns=["missing", "rank_error"], level=1),
-        FRAME.groupby("k").describe().drop(columns=["mean", "std"], level=1),
+        found.drop(columns=["missing", "sum", "rank_error"], level=1),
+        FRAME.groupby("k").describe(),
         check_dtype=False,
     )
     assert ds.Sketch(by="k").describe().empty
@@ -44,6 +45,6 @@ def test_no_large_integer_or_time_changes():
     whole = ds.sketch(frame).compute().describe()
     grouped = ds.sketch(frame.assign(k=[1, 2]), by="k").compute().describe()
     for name, value in values.items():
-        assert list(whole[name]) == [1, 1, *[value] * 5, 0]
+        assert list(whole[name].drop(["sum", "mean", "std"])) == [1, 1, *[value] * 5, 0]
         assert grouped[name, "50%"].astype(object)[1] == value
         assert pd.isna(grouped[name, "50%"][2])

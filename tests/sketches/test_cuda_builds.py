@@ -64,6 +64,7 @@ def test_a_gpu_passes_the_whole_self_check():
     ("kernel", "output", "what"),
     [
         ("rank_items", -1, "a leaf's ranks"),
+        ("measure", -1, "moments"),
         ("merge", -1, "merged ranks"),
         ("query", -2, "quantiles"),
         ("search", -1, "bins"),

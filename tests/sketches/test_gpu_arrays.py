@@ -142,8 +142,9 @@ def test_a_block_waits_three_times_at_most_and_only_the_roots_entries_come_back(
         sketch = ds.sketch(data, weights=weights).compute()
     # Each of the three merges waits once, and the root has three arrays.
     assert used.waits <= 3 * n_blocks + 3 + 3
-    # Besides those, a few numbers come for each column of a block or of a merge.
-    assert used.to_host - 24 * sketch._summary.entries.size <= 80 * 4 * (n_blocks + 3)
+    # Besides those, a few numbers come for each column of a block or of a merge, and its moments.
+    expected = 24 * sketch._summary.entries.size + 32 * 4 * n_blocks
+    assert used.to_host - expected <= 80 * 4 * (n_blocks + 3)
     error = rank_error(values[..., 1].ravel(), Q, sketch.quantile(Q)[1], weights)
     assert error <= sketch.rank_error[1]
 

@@ -5,6 +5,7 @@
 mod arrays;
 mod files;
 mod groups;
+mod moments;
 mod summaries;
 
 use pyo3::prelude::*;
@@ -21,6 +22,8 @@ mod _core {
     use super::files::{Spans, outline};
     #[pymodule_export]
     use super::groups::{by_range, deal, gather, mix, mix_texts, number, renumber, unstored};
+    #[pymodule_export]
+    use super::moments::{measure, pool, scale};
     #[pymodule_export]
     use super::summaries::{
         combine, count, levels, quantiles, query, search, select, sort, summarise, tally,

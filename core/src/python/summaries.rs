@@ -9,6 +9,7 @@ use crate::block::{Tiles, run};
 use crate::count::Counter;
 use crate::entries::{self, Entry, Precision};
 use crate::keys::{Family, Item, Key};
+use crate::moments::Moments;
 use crate::parts::{Columns, Failure};
 use crate::search::{Knots, Tally};
 use crate::select::{SPREAD_FROM, Selector};
@@ -101,7 +102,7 @@ fn pour_one(
     pour(py, &[(part, &columns)], columns.len(), weights, nonzero, consumer)
 }
 
-/// The summary, and each column's counted and missing values.
+/// The summary, and each column's counted and missing values, and its moments if they are wanted.
 #[pyfunction]
 pub fn summarise<'py>(
     py: Python<'py>,
@@ -109,11 +110,17 @@ pub fn summarise<'py>(
     weights: Option<In<f64>>,
     nonzero: bool,
     precision: Precision,
-) -> PyResult<(SummaryOut<'py>, Ints<'py>, Ints<'py>)> {
-    struct Summarise(Counter, Precision, Summary, Vec<i64>, Vec<i64>);
+    moments: bool,
+) -> PyResult<(SummaryOut<'py>, Ints<'py>, Ints<'py>, Option<Floats<'py>>)> {
+    struct Summarise(Counter, Precision, Summary, Vec<i64>, Vec<i64>, Option<Vec<f64>>);
     impl Consumer for Summarise {
         fn take<K: Key>(&mut self, bags: &mut [Bag<K>]) -> PyResult<()> {
             for bag in bags {
+                bag.condense();
+                if let Some(moments) = &mut self.5 {
+                    let singles = Moments::of(&bag.singles, bag.family);
+                    moments.extend(<[f64; 4]>::from(singles + Moments::of(&bag.pairs, bag.family)));
+                }
                 self.2.push(self.0.count(bag, self.1));
                 self.3.push(bag.count as i64);
                 self.4.push(bag.missing as i64);
@@ -121,9 +128,16 @@ pub fn summarise<'py>(
             Ok(())
         }
     }
-    let mut found = Summarise(Counter::default(), precision, Summary::new(), vec![], vec![]);
+    let mut found = Summarise(
+        Counter::default(),
+        precision,
+        Summary::new(),
+        vec![],
+        vec![],
+        moments.then(Vec::new),
+    );
     pour_one(py, &part, weights.as_deref(), nonzero, &mut found)?;
-    Ok((found.2.out(py), out(py, found.3), out(py, found.4)))
+    Ok((found.2.out(py), out(py, found.3), out(py, found.4), found.5.map(|own| out(py, own))))
 }
 
 /// Each column's rows, and its keys at the ranks that `ranks_of` gives for some columns' rows.
@@ -223,6 +237,7 @@ pub fn count<'py>(
         let (mut counter, mut summary) = (Counter::default(), Summary::new());
         for segment in 0..values.0.len() - 1 {
             fill(&mut bag, &mut tiles, values, segment);
+            bag.condense();
             summary.push(counter.count(&mut bag, precision));
         }
         summary

@@ -14,6 +14,7 @@ from dask_strata.device import array_module, to_host
 from dask_strata.errors import InvalidTypeError
 from dask_strata.partition import name_index
 from dask_strata.sketches.backends import kernels_holding
+from dask_strata.sketches.moments import placed_moments
 from dask_strata.sketches.summary import ENTRY_DTYPES, Summary
 from dask_strata.sketches.table import TableSummary
 
@@ -80,8 +81,9 @@ def _placed(summary: TableSummary, names: pd.Index, types_: Types, positions: In
     count[positions], missing[positions] = summary.count, summary.missing
     entries = placed(len(names), [(positions, summary.entries)])
     return replace(
-        summary, names=names, types=types_, entries=entries, count=count, missing=missing
-    )
+        summary, names=names, types=types_, entries=entries, count=count, missing=missing,
+        moments=placed_moments([(positions, summary.moments)]),
+    )  # fmt: skip
 
 
 def placed(n_columns: int, parts: Sequence[tuple[Ints, Summary]]) -> Summary:

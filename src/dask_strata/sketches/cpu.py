@@ -21,15 +21,19 @@ class CpuKernels(Kernels):
         return to_host(array)
 
     def summarise(
-        self, block: Block | Pages, weights: Any, nonzero: bool, precision: Precision
+        self, block: Block | Pages, weights: Any, nonzero: bool, precision: Precision, moments: bool
     ) -> BlockSummary:
-        entries, count, missing = _core.summarise(
-            for_core(block, by_row=weights is not None), weights, nonzero, precision
+        entries, count, missing, rows = _core.summarise(
+            for_core(block, by_row=weights is not None), weights, nonzero, precision, moments
         )
-        return BlockSummary(_summary(entries), count, missing)
+        rows = None if rows is None else rows.reshape(-1, 4)
+        return BlockSummary(_summary(entries), count, missing, rows)
 
     def count(self, values: Ragged, precision: Precision) -> Summary:
         return _summary(_core.count(_values(values), precision))
+
+    def measure(self, values: Ragged, families: Ints) -> Floats:
+        return _core.measure(*_values(values), families).reshape(-1, 4)
 
     def merge(self, a: Summary, b: Summary) -> Summary:
         return _summary(_core.combine([_flat(a), _flat(b)], None))

@@ -1,6 +1,7 @@
 """The kernels that run on the host whatever the device, and blocks as the compiled core takes them.
 
-Group keys are in Arrow on the host, and only the host holds whole columns.
+Group keys are in Arrow on the host, moments are a few numbers a segment, and only the host holds
+whole columns.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from dask_strata import _core
 from dask_strata.columns import types
 from dask_strata.columns.blocks import Block
 from dask_strata.columns.ragged import Flags, Floats, Ints
-from dask_strata.columns.types import Keys
+from dask_strata.columns.types import Keys, Types
 from dask_strata.device import to_host
 from dask_strata.partition import Pages
 
@@ -49,6 +50,14 @@ class HostKernels:
         stored = to_host(block.rows).astype(np.int64, copy=False)
         return _core.unstored(block.offsets, stored, to_host(weights), groups, rows)
 
+    def pool(self, moments: Floats, starts: Ints, stops: Ints) -> Floats:
+        """A row for each `moments[start:stop]`. If both ends ascend, length costs nothing."""
+        return _core.pool(moments.ravel(), starts, stops).reshape(-1, 4)
+
+    def scale(self, moments: Floats, times: Floats, over: Floats) -> Floats:
+        """The moments of each row's values, multiplied by `times` and divided by `over`."""
+        return _core.scale(moments.ravel(), times, over).reshape(-1, 4)
+
     def quantiles(
         self,
         blocks: Sequence[Block | Pages],
@@ -64,6 +73,14 @@ class HostKernels:
         parts = [(for_core(own), np.searchsorted(columns, own.positions)) for own in blocks]
         total, keys = _core.quantiles(parts, len(columns), nonzero, lambda n: ranks_of(n).ravel())
         return total, keys.reshape(len(columns), len(keys) // len(columns))
+
+
+def families_of(kinds: Types) -> Ints:
+    """How kernels are to read keys of these types: 1 for floats, 2 for uint64, and otherwise 0."""
+    families = np.empty(len(kinds), np.int64)
+    for type_, columns in types.by_type(kinds):
+        families[columns] = 2 if type_ == "uint64" else types.family(type_) == "float"
+    return families
 
 
 def for_core(block: Block | Pages, *, by_row: bool = False) -> tuple[Any, ...]:

@@ -34,6 +34,8 @@ class BlockSummary:
     entries: Summary
     count: Ints
     missing: Ints
+    #: A row a column, if they were wanted.
+    moments: Floats | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,12 +73,16 @@ class Kernels(HostKernels, ABC):
 
     @abstractmethod
     def summarise(
-        self, block: Block | Pages, weights: Any, nonzero: bool, precision: Precision
+        self, block: Block | Pages, weights: Any, nonzero: bool, precision: Precision, moments: bool
     ) -> BlockSummary:
         """Summarise the stored values."""
 
     @abstractmethod
     def count(self, values: Ragged, precision: Precision) -> Summary: ...
+
+    @abstractmethod
+    def measure(self, values: Ragged, families: Ints) -> Floats:
+        """Each segment's row of moments. `families` has one for each, from `families_of`."""
 
     @abstractmethod
     def merge(self, a: Summary, b: Summary) -> Summary:

@@ -17,6 +17,7 @@ from dask_strata.sketches.alignment import placed
 from dask_strata.sketches.backends import kernels_for
 from dask_strata.sketches.kernels import Kernels
 from dask_strata.sketches.merging import check_totals, precision, rounding_of
+from dask_strata.sketches.moments import Moments
 from dask_strata.sketches.summary import Summary
 from dask_strata.sketches.table import TableSummary
 
@@ -51,6 +52,7 @@ def summarise(
     weights: Any = None,
     nonzero: bool = False,
     wanted: Flags | None = None,
+    moments: bool = True,
 ) -> TableSummary:
     """Summarise the first columns of the partition's schema, which have these names and types.
 
@@ -59,17 +61,21 @@ def summarise(
     """
     kernels, rule = kernels_for(partition.device), precision(eps, 1)
     weights = None if weights is None else kernels.put(weights)
-    found, parts = declared.copy(), []
+    found, parts, measured = declared.copy(), [], []
     count = np.zeros(len(names), np.int64)
     missing = np.full(len(names), partition.n_rows, np.int64)
     wanted = np.ones(len(names), bool) if wanted is None else wanted
     for block in unordered_blocks(partition, wanted):
-        counted = kernels.summarise(block, weights, nonzero, rule)
+        counted = kernels.summarise(block, weights, nonzero, rule, moments)
         entries, at = counted.entries, block.positions
         count[at], missing[at] = counted.count, counted.missing
+        if counted.moments is not None:
+            measured.append((at, counted.moments))
         if isinstance(block, Block) and block.rows is not None and not nonzero:
             count[at] = block.n_rows - counted.missing
-            entries = kernels.merge(entries, _zeros(block, *unstored(kernels, block, weights)))
+            rows, weight = unstored(kernels, block, weights)
+            entries = kernels.merge(entries, _zeros(block, rows, weight))
+            measured.append((at, np.column_stack([weight * (rows > 0), np.zeros((len(at), 3))])))
         # Readers give a column without values whatever type they like.
         found[at[(missing[at] < partition.n_rows) | (block.type == types.OTHER)]] = block.type
         parts.append((at, entries))
@@ -77,6 +83,7 @@ def summarise(
         names, found, placed(len(names), parts), count, missing,
         partition.n_rows, eps, nonzero, leaves=1, weighted=weights is not None,
         rounding=0.0 if weights is None else rounding_of(partition.n_rows, eps),
+        moments=Moments.pooled(measured) if moments else None,
     )  # fmt: skip
     if weights is not None:
         check_totals(names, summary.total)

@@ -17,6 +17,7 @@ from dask_strata.errors import InvalidValueError
 from dask_strata.sketches.alignment import align
 from dask_strata.sketches.backends import kernels_holding
 from dask_strata.sketches.kernels import Precision
+from dask_strata.sketches.moments import placed_moments
 from dask_strata.sketches.summary import ULP, Summary
 from dask_strata.sketches.table import TableSummary
 
@@ -39,11 +40,13 @@ def combine(summaries: Sequence[TableSummary]) -> TableSummary:
     if settings["weighted"]:
         check_totals(aligned[0].names, *(each.total for each in aligned))
     rule = precision(settings["eps"], settings["leaves"])
+    columns = np.arange(len(aligned[0].names))
     return replace(
         aligned[0],
         entries=merged([each.entries for each in aligned], rule),
         count=np.sum([each.count for each in aligned], axis=0),
         missing=np.sum([each.missing for each in aligned], axis=0),
+        moments=placed_moments([(columns, each.moments) for each in aligned]),
         **settings,
     )
 

@@ -11,7 +11,9 @@ from dask_strata.columns.ragged import Floats, Ragged, offsets_of
 from dask_strata.columns.types import Keys
 from dask_strata.device import SETTING, to_host
 from dask_strata.errors import DeviceError
+from dask_strata.sketches.host import families_of
 from dask_strata.sketches.kernels import Kernels, Precision
+from dask_strata.sketches.moments import SQUARES, SUM, WEIGHT
 from dask_strata.sketches.summary import TAIL, Summary
 
 #: A column's rows. On a GPU these are sorted whole, counted, and counted by several blocks.
@@ -73,10 +75,11 @@ class _Case:
 
     def summaries(self) -> None:
         kernels = self.kernels
-        counted = kernels.summarise(self.block, self.given, False, _RULE)
+        counted = kernels.summarise(self.block, self.given, False, _RULE, True)
         entries, count, missing = counted.entries, counted.count, counted.missing
         _same("the counts", [count, missing], [self.present.sum(1), (~self.present).sum(1)])
         self._bounded("a leaf's ranks", entries, _RULE.gap, [[0], [1], [2]])
+        self._measured("moments", counted.moments, self.sorted)
         wider = _RULE._replace(gap=2 * _RULE.gap)
         merged = kernels.combine([entries, kernels.take(entries, np.array([1, 2, 0]))], wider)
         self._bounded("merged ranks", merged, wider.gap, [[0, 1], [1, 2], [2, 0]])
@@ -102,6 +105,15 @@ class _Case:
             _require(what, upto[-1] == total and (keys[1:] > keys[:-1]).all())
             beyond = np.minimum(upto[:-1], total - below[1:])
             _require(what, below[1:] - upto[:-1] <= gap * np.minimum(total, TAIL * beyond) + 1e-6)
+
+    def _measured(self, what: str, found: Any, segments: list[tuple[Any, ...]]) -> None:
+        for row, (keys, weights) in zip(found, segments, strict=True):
+            values, total = types.raw_of(keys, self.block.type), weights.sum()
+            whole = (weights * values).sum()
+            with np.errstate(invalid="ignore"):
+                squares = (weights * (values - whole / total) ** 2).sum()
+            wanted = [total, whole, squares]
+            _require(what, np.isclose(row[[WEIGHT, SUM, SQUARES]], wanted, 1e-9, equal_nan=True))
 
     def slots(self) -> None:
         kernels, block = self.kernels, self.block
@@ -152,5 +164,7 @@ class _Case:
             for (keys, weights), own in zip(wanted, ranks, strict=True)
         ]
         _same("exact quantiles", kernels.select(values, Ragged.of_rows(ranks)), np.ravel(answers))
+        families = families_of(np.full(len(values), self.block.type, object))
+        self._measured("groups' moments", kernels.measure(values, families), wanted)
         _same("distinct values", kernels.sort(values), [len(np.unique(own[0])) for own in wanted])
         _same("sorted values", values.arrays[0], np.concatenate([own[0] for own in wanted]))

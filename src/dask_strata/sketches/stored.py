@@ -1,6 +1,7 @@
 """The stored form of a summary, and of other things that have a segment for each column."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ from dask_strata.columns.types import Types
 from dask_strata.partition import name_index
 from dask_strata.sketches.groups import stored as stored_groups
 from dask_strata.sketches.groups.summary import GroupSummary
+from dask_strata.sketches.moments import Moments
 from dask_strata.sketches.summary import ENTRY_DTYPES, Summary
 from dask_strata.sketches.table import TableSummary
 
-_KIND, _VERSION = "sketch", 2
+_KIND, _VERSION = "sketch", 3
 _ENTRY_PARTS = ("keys", "below", "upto")
 _SETTINGS = ("n_rows", "eps", "nonzero", "leaves", "weighted", "rounding")
 
@@ -41,6 +43,9 @@ def save_summary(summary: TableSummary | GroupSummary, path: storage.PathLike) -
     meta, arrays = pack(summary.names, summary.types, entries, _ENTRY_PARTS)
     meta = {name: getattr(summary, name) for name in _SETTINGS} | meta
     arrays |= {"count": summary.count, "missing": summary.missing}
+    if summary.moments is not None:
+        arrays |= {"moment_segments": summary.moments.segments, "moments": summary.moments.rows}
+    meta["moments"] = summary.moments is not None
     if isinstance(summary, GroupSummary):
         meta["by"], parts = stored_groups.pack(summary)
         arrays |= parts
@@ -48,9 +53,12 @@ def save_summary(summary: TableSummary | GroupSummary, path: storage.PathLike) -
 
 
 def load_summary(path: storage.PathLike) -> TableSummary | GroupSummary:
-    stored = storage.load(path, _KIND, _VERSION)  # Version 1 is version 2 without groups.
+    stored = storage.load(path, _KIND, _VERSION)  # Version 2 lacks moments, and 1 groups too.
     names, types, segments = unpack(stored.meta, stored, _ENTRY_PARTS)
     columns = names, types, Summary(segments.offsets, segments.arrays)
     settings = {name: stored.meta[name] for name in _SETTINGS}
     table = TableSummary(*columns, stored["count"], stored["missing"], **settings)
-    return stored_groups.unpack(table, stored.meta["by"], stored) if "by" in stored.meta else table
+    found = stored_groups.unpack(table, stored.meta["by"], stored) if "by" in stored.meta else table
+    if not stored.meta.get("moments"):
+        return found
+    return replace(found, moments=Moments(stored["moment_segments"], stored["moments"]))

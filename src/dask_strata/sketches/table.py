@@ -12,6 +12,7 @@ from dask_strata.columns.blocks import Block
 from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged
 from dask_strata.columns.types import Keys, Types
 from dask_strata.sketches.backends import kernels_holding
+from dask_strata.sketches.moments import Moments, rows_of
 from dask_strata.sketches.results import Labels, check_answers
 from dask_strata.sketches.summary import ENTRY_DTYPES, ULP, Summary, borders, ranks_of
 
@@ -32,6 +33,8 @@ class TableSummary:
     weighted: bool = False
     #: A bound on the rounding in any rank, as a share of its segment's weight.
     rounding: float = 0.0
+    #: None if they were not kept, for these rows or for some of them.
+    moments: Moments | None = None
     #: All the rows are one group, which has no keys.
     by: ClassVar[tuple[()]] = ()
     n_groups: ClassVar[int] = 1
@@ -40,10 +43,11 @@ class TableSummary:
     def empty(cls, eps: float, *, nonzero: bool = False) -> Self:
         none = np.empty(0, np.int64)
         entries = Summary.empty(0, ENTRY_DTYPES)
-        return cls(pd.Index([]), np.empty(0, object), entries, none, none, 0, eps, nonzero)
+        columns = pd.Index([]), np.empty(0, object), entries, none, none
+        return cls(*columns, 0, eps, nonzero, moments=Moments.empty())
 
     def __sizeof__(self) -> int:
-        return sys.getsizeof(self.entries) + 32 * len(self.count)
+        return sys.getsizeof(self.entries) + sys.getsizeof(self.moments) + 32 * len(self.count)
 
     @property
     def on_gpu(self) -> bool:
@@ -61,6 +65,7 @@ class TableSummary:
             entries=self.entries.take(columns),
             count=self.count[columns],
             missing=self.missing[columns],
+            moments=self.moments and self.moments.take(columns),
         )
 
     @property
@@ -68,7 +73,8 @@ class TableSummary:
         return [self.entries]
 
     def with_keys(self, types: Types, keys: list[Keys]) -> Self:
-        return replace(self, types=types, entries=self.entries.with_first(keys[0]))
+        moments = self.moments and self.moments.retyped(self.types, types, 1)
+        return replace(self, types=types, entries=self.entries.with_first(keys[0]), moments=moments)
 
     @property
     def labels(self) -> Labels:
@@ -81,6 +87,11 @@ class TableSummary:
     @property
     def total(self) -> Floats:
         return self.entries.total
+
+    @property
+    def all_moments(self) -> Floats:
+        """A row for each segment, which is NaN if they were not kept."""
+        return rows_of(self.moments, len(self.count))
 
     @cached_property
     def rank_error(self) -> Floats:

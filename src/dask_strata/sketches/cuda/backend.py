@@ -15,6 +15,7 @@ from dask_strata.columns.types import HIGHEST, Keys
 from dask_strata.device import gpu_memory_advice
 from dask_strata.sketches.cuda import counting, entries, grouping, runtime
 from dask_strata.sketches.cuda.columns import N_MISSING, N_SKIPPED, Columns
+from dask_strata.sketches.host import families_of
 from dask_strata.sketches.kernels import BlockSummary, Dealt, Kernels, Precision, Segments, Slots
 from dask_strata.sketches.summary import Summary
 
@@ -35,18 +36,25 @@ class CudaKernels(Kernels):
         return self._gpu.put(array)
 
     def summarise(
-        self, block: Any, weights: Any, nonzero: bool, precision: Precision
+        self, block: Any, weights: Any, nonzero: bool, precision: Precision, moments: bool
     ) -> BlockSummary:
         columns = Columns(block, weights, nonzero=nonzero)
-        found, facts = counting.counted(columns, precision)
+        families = families_of(np.array([block.type], object)).repeat(len(columns.lengths))
+        chunks = columns.measured(families) if moments else None
+        found, facts, chunks = counting.counted(columns, precision, fetched=chunks)
+        rows = self._by_column(columns, chunks) if moments else None
         count = columns.lengths - facts[N_MISSING] - facts[N_SKIPPED]
-        return BlockSummary(entries.pruned(found, precision), count, facts[N_MISSING])
+        return BlockSummary(entries.pruned(found, precision), count, facts[N_MISSING], rows)
 
     @gpu_memory_advice(_ADVICE)
     def count(self, values: Ragged, precision: Precision) -> Summary:
         # `deal` leaves the values of a group in the order in which its threads ran.
-        found, _ = counting.counted(self._columns(values), precision, shuffled=True)
+        found, *_ = counting.counted(self._columns(values), precision, shuffled=True)
         return entries.pruned(found, precision)
+
+    def measure(self, values: Ragged, families: Ints) -> Floats:
+        columns = self._columns(values)
+        return self._by_column(columns, columns.measured(families).get())
 
     def merge(self, a: Summary, b: Summary) -> Summary:
         return self.combine([a, b], _EVERYTHING)
@@ -131,6 +139,9 @@ class CudaKernels(Kernels):
 
     def tally(self, block: Any, weights: Any, cuts: Ragged, collect: Flags) -> Slots:
         return counting.tally(Columns(block, self.put(weights)), cuts, collect)
+
+    def _by_column(self, columns: Columns, chunks: Floats) -> Floats:
+        return self.pool(chunks, columns.chunk_offsets[:-1], columns.chunk_offsets[1:])
 
     def _columns(self, values: Ragged) -> Columns:
         keys, weights = (*values.arrays, None)[:2]

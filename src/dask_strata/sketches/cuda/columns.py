@@ -6,7 +6,7 @@ import numpy as np
 
 from dask_strata.columns import types
 from dask_strata.columns.blocks import Block
-from dask_strata.columns.ragged import Ragged, offsets_of
+from dask_strata.columns.ragged import Ints, Ragged, offsets_of
 from dask_strata.sketches.cuda import runtime
 
 #: The values of one block of threads: enough to repay setting up its table in shared memory.
@@ -40,7 +40,7 @@ class Columns:
         self.weighted = weights is not None
         if self.weighted and block.rows is not None and not per_value:
             weights, per_value = weights[gpu.put(block.rows)], True
-        chunk_offsets = offsets_of((self.lengths + (CHUNK - 1)) // CHUNK)
+        self.chunk_offsets = chunk_offsets = offsets_of((self.lengths + (CHUNK - 1)) // CHUNK)
         self.n_chunks = int(chunk_offsets[-1])
         self._program = runtime.VALUES[dtype.itemsize, self.weighted]
         self._arrays = (
@@ -86,6 +86,13 @@ class Columns:
         room = min(int(widths.max(initial=0)), self.most_slots)
         self.read("count", *slots, *table, *notes, room, facts, shared=8 + room * self.slot_bytes)
         return table, facts
+
+    def measured(self, families: Ints) -> Any:
+        """The moments of each chunk, one after another, on the device."""
+        found = self.gpu.xp.empty(4 * self.n_chunks, np.float64)
+        shared = 16 * runtime.threads_for(self.size, self.n_chunks)
+        self.read("measure", self.gpu.put(families), found, shared=shared)
+        return found
 
     def among(self, name: str, cuts: Ragged, dtype: Any, *args: Any) -> Any:
         """The result for each value of a kernel that searches `cuts`."""

@@ -52,7 +52,7 @@ __device__ i64 segment_of(const i64* offsets, i64 n, i64 i) {
     return first_above(offsets, 1, n, i) - 1;
 }
 
-// Every thread's `x` combined, always in the same order. It takes 8 shared bytes a thread.
+// Every thread's `x` combined, always in the same order. It takes a shared `T` a thread.
 template <class T, class Combine> __device__ T combined(T x, Combine combine) {
     T* all = (T*)shared;
     const unsigned own = threadIdx.x;

@@ -25,11 +25,12 @@ COUNTED_FROM = 2**11
 
 
 def counted(
-    columns: Columns, precision: Precision, *, shuffled: bool = False
-) -> tuple[Summary, Ints]:
-    """Entries that are not yet pruned and may repeat, and the columns' facts.
+    columns: Columns, precision: Precision, *, shuffled: bool = False, fetched: Any = None
+) -> tuple[Summary, Ints, Floats]:
+    """Entries that are not yet pruned and may repeat, the columns' facts, and `fetched`.
 
     With `shuffled`, they do not depend on the order of the values, at the cost of two more reads.
+    `fetched` are floats on the device, which come to the host in the same wait as the facts.
     """
     gpu, xp, lengths = columns.gpu, columns.gpu.xp, columns.lengths
     gap, rising, gridded = precision.gap, TAIL * precision.gap, lengths >= COUNTED_FROM
@@ -50,7 +51,10 @@ def counted(
     columns.launch(
         "plan", len(widths), threads, 8 * threads, *slots, *table, *rule, opened, sizes[1:], facts
     )
-    starts, known = xp.cumsum(sizes), facts.get()
+    words = facts.ravel()
+    words = words if fetched is None else xp.concatenate([words, fetched.view(np.int64)])
+    starts, (known, arrived) = xp.cumsum(sizes), np.split(words.get(), [facts.size])
+    known = known.reshape(facts.shape)
 
     offsets = offsets_of(known[N_ITEMS])
     size, longest = int(offsets[-1]), int(known[LONGEST].max(initial=0))
@@ -62,7 +66,7 @@ def counted(
     ranks = xp.empty(size, np.float64), xp.empty(size, np.float64)
     given = keys, xp.cumsum(loads), hides, gpu.put(offsets), len(widths), facts[SCALE]
     gpu.over_items("rank_items", size, *given, *ranks)
-    return Summary(offsets, (keys, *ranks)), known
+    return Summary(offsets, (keys, *ranks)), known, arrived.view(np.float64)
 
 
 def totals(columns: Columns) -> Floats:

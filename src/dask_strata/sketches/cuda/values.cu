@@ -124,6 +124,74 @@ KERNEL weigh(VALUES, u64* found) {
     else if (own) atomicMax(found + in.column, own);
 }
 
+// The sum of two floats, as in core/src/moments.rs. Products are written as `fma`, since the
+// compiler would fuse a plain one with the next sum, which then rounds as its error does not expect.
+struct Long {
+    double high, low;
+
+    __device__ static Long sum(double a, double b) {
+        const double sum = a + b, part = sum - a;
+        return {sum, isfinite(sum) ? (a - (sum - part)) + (b - part) : 0.0};
+    }
+
+    __device__ static Long mended(double high, double low) {
+        return sum(high, isfinite(high) ? low : 0.0);
+    }
+
+    __device__ Long operator+(Long other) const {
+        const Long both = sum(high, other.high);
+        return sum(both.high, both.low + low + other.low);
+    }
+
+    __device__ Long operator*(double factor) const {
+        const double product = fma(high, factor, 0.0);
+        return mended(product, fma(low, factor, fma(high, factor, -product)));
+    }
+
+    __device__ Long operator/(double divisor) const {
+        const double quotient = high / divisor;
+        return mended(quotient, (fma(quotient, -divisor, high) + low) / divisor);
+    }
+};
+
+// As `families_of` numbers them.
+enum Family { WHOLE, FLOAT, UNSIGNED };
+
+__device__ Long value_of(i64 key, i64 family) {
+    if (family == FLOAT) return {__longlong_as_double(key < 0 ? -key | 1ull << 63 : key), 0.0};
+    const i64 upper = (key >> 32) + (family == UNSIGNED ? 1ll << 31 : 0);
+    return Long::sum(upper * 0x1p32, (double)(unsigned)key);
+}
+
+// Each chunk's row of moments, with 16 shared bytes a thread. The first read finds the mean, and
+// the second the distances from it. Another order of the values may change the last digits.
+KERNEL measure(VALUES, const i64* families, double* found) {
+    const Reader in = READER;
+    const i64 family = families[in.column];
+    Long weight{}, sum{};
+    Key key;
+    EACH(i, in.first, in.last) if (in.read(i, key) == PRESENT) {
+        const Long value = value_of(in.wide(key), family);
+        if (WEIGHTED) weight = weight + Long{in.weight(i), 0.0};
+        else weight.high++;
+        sum = sum + (WEIGHTED ? value * in.weight(i) : value);
+    }
+    weight = summed(weight), sum = summed(sum);
+    // The sum loses what the weight does, so that the mean stays.
+    if (weight.low) sum = Long::mended(sum.high, sum.low - sum.high * (weight.low / weight.high));
+    const Long mean = sum / weight.high;
+    double squares = 0;
+    EACH(i, in.first, in.last) if (in.read(i, key) == PRESENT) {
+        const Long value = value_of(in.wide(key), family);
+        const double apart = (value.high - mean.high) + (value.low - mean.low);
+        squares += in.weight(i) * apart * apart;
+    }
+    squares = summed(squares);
+    if (threadIdx.x != 0) return;
+    double* row = found + 4 * (i64)blockIdx.x;
+    row[0] = weight.high, row[1] = sum.high, row[2] = sum.low, row[3] = squares;
+}
+
 // A map from keys to buckets that never decreases.
 struct Axis {
     i64 origin, dead;

@@ -17,6 +17,7 @@ from dask_strata.sketches.groups import keys as group_keys
 from dask_strata.sketches.groups.keys import GroupKey, KeyColumns, by_range
 from dask_strata.sketches.groups.summary import GroupSummary, RowCounts
 from dask_strata.sketches.merging import rounding_of
+from dask_strata.sketches.moments import Moments
 from dask_strata.sketches.results import check_answers
 
 
@@ -34,6 +35,8 @@ class Grouping:
     #: The only groups to keep, or the only ones to leave out.
     only: KeyColumns | None = None
     without: KeyColumns | None = None
+    #: Whether values are to leave their moments when they are counted.
+    moments: bool = False
 
     def ranges(self, partition: Partition, weights: Any, n_ranges: int) -> list[GroupSummary]:
         """The partition's groups in each range. Every one counts all of the partition's rows."""
@@ -50,6 +53,7 @@ class Grouping:
             self.by, [column.take(order) for column in found.keys], names, types_, values, None,
             counts, n_rows, self.eps, self.nonzero, leaves=1, weighted=weights is not None,
             rounding=0.0 if weights is None else rounding_of(n_rows, self.eps),
+            moments=Moments.empty() if self.moments else None,
         )  # fmt: skip
         if bounds == [0, len(order)]:
             return [whole]

@@ -18,6 +18,7 @@ from dask_strata.sketches.groups.summary import (
     RowCounts,
 )
 from dask_strata.sketches.kernels import Precision, Segments
+from dask_strata.sketches.moments import placed_moments
 from dask_strata.sketches.results import check_answers
 from dask_strata.sketches.summary import Summary
 
@@ -66,7 +67,7 @@ def _placed(summaries: Sequence[GroupSummary], groups: Ints, keys: KeyColumns) -
         counts = RowCounts(rows, count, np.tile(rows, width) - present)
     return replace(
         summaries[0], keys=keys, names=names, types=types, values=values, entries=entries,
-        counts=counts,
+        counts=counts, moments=placed_moments([(at, each.moments) for at, each in parts]),
     )  # fmt: skip
 
 
@@ -87,6 +88,7 @@ def counted(summary: GroupSummary, chosen: Flags) -> GroupSummary:
     if not (chosen & filled).any():
         return summary
     kept, values = _only(~chosen, values), _only(chosen, values)
+    moments = summary.moments_with(values)
     entries: Summary = kernels.count(values, merging.precision(summary.eps, 1))
     if summary.entries is not None:
         numbers, rule = np.arange(len(values)), _merge_precision(summary.eps, summary.leaves)
@@ -98,8 +100,9 @@ def counted(summary: GroupSummary, chosen: Flags) -> GroupSummary:
     longest = int(values.lengths.max()) * summary.weighted
     rounding = max(summary.rounding, merging.rounding_of(longest, summary.eps) if longest else 0)
     return replace(
-        summary, values=kept, entries=entries, counts=summary.row_counts, rounding=rounding
-    )
+        summary, values=kept, entries=entries, counts=summary.row_counts, rounding=rounding,
+        moments=moments,
+    )  # fmt: skip
 
 
 def _merge_precision(eps: float, leaves: int) -> Precision:

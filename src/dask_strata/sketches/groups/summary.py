@@ -18,6 +18,8 @@ from dask_strata.columns.types import Keys, Types
 from dask_strata.sketches.backends import kernels_holding
 from dask_strata.sketches.groups import keys as group_keys
 from dask_strata.sketches.groups.keys import GroupKey, KeyColumns
+from dask_strata.sketches.host import families_of
+from dask_strata.sketches.moments import Moments, rows_of
 from dask_strata.sketches.results import Labels, check_answers
 from dask_strata.sketches.summary import ENTRY_DTYPES, Summary, ranks_of
 from dask_strata.sketches.table import TableSummary, keys_up_to
@@ -53,15 +55,18 @@ class GroupSummary:
     leaves: int = 0
     weighted: bool = False
     rounding: float = 0.0
+    #: Of the rows that `entries` stand for, since values tell their own. None if they are not kept.
+    moments: Moments | None = None
 
     @classmethod
     def empty(cls, by: tuple[GroupKey, ...], eps: float, nonzero: bool) -> Self:
         keys, values = [pa.nulls(0) for _ in by], Ragged.empty(0, [np.int64])
-        return cls(by, keys, pd.Index([]), np.empty(0, object), values, None, None, 0, eps, nonzero)
+        columns = pd.Index([]), np.empty(0, object), values, None, None
+        return cls(by, keys, *columns, 0, eps, nonzero, moments=Moments.empty())
 
     def __sizeof__(self) -> int:
         arrays = sum(array.nbytes for array in (*self.keys, *(self.counts or ())))
-        return sys.getsizeof(self.values) + sys.getsizeof(self.entries) + int(arrays)
+        return sum(map(sys.getsizeof, (self.values, self.entries, self.moments))) + int(arrays)
 
     @property
     def on_gpu(self) -> bool:
@@ -98,6 +103,7 @@ class GroupSummary:
             values=kernels.take(self.values, chosen),
             entries=self.entries and kernels.take(self.entries, chosen),
             counts=None if self.counts is None and len(columns) else counts,
+            moments=self.moments and self.moments.take(chosen),
         )  # fmt: skip
 
     def between(self, first: int, stop: int) -> Self:
@@ -120,7 +126,23 @@ class GroupSummary:
 
     def with_keys(self, types: Types, keys: list[Keys]) -> Self:
         entries = self.entries and self.entries.with_first(keys[1])
-        return replace(self, types=types, values=self.values.with_first(keys[0]), entries=entries)
+        moments = self.moments and self.moments.retyped(self.types, types, self.n_groups)
+        values = self.values.with_first(keys[0])
+        return replace(self, types=types, values=values, entries=entries, moments=moments)
+
+    def moments_with(self, values: Ragged) -> Moments | None:
+        """Its moments, pooled with those of some values of its segments."""
+        if self.moments is None or not values.size:
+            return self.moments
+        filled = np.flatnonzero(values.lengths)
+        own = Ragged(np.append(values.offsets[filled], values.size), values.arrays)
+        rows = kernels_holding(own).measure(own, families_of(self.types)[filled // self.n_groups])
+        return Moments.pooled([(self.moments.segments, self.moments.rows), (filled, rows)])
+
+    @cached_property
+    def all_moments(self) -> Floats:
+        """A row for each segment, its values included, which is NaN if they were not kept."""
+        return rows_of(self.moments_with(self.values), len(self.values))
 
     # What follows is for a settled summary, whose groups are in order.
 
