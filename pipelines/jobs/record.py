@@ -37,6 +37,7 @@
 import platform
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from typing import Any
 
@@ -71,7 +72,7 @@ def new_record(request: Request, output: Output, files: Sequence[File], plan: Pl
             "deleted": plan.deleted,
             "read_again": [file.name for file in plan.again],
         },
-        "versions": _versions(),
+        "versions": dict(_versions()),
         "seconds": {},
         "held": [],
         "accepted": [],
@@ -90,6 +91,7 @@ def failure(error: Exception, names: Sequence[str]) -> str:
     return f"{kind}{about}. Its message may quote rows, so it is only on the run's standard error."
 
 
+@cache
 def _versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for name in PACKAGES:

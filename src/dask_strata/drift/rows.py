@@ -18,6 +18,8 @@ _DAY = 86_400
 _FEWEST_ALIKE, _MOST_ALIKE = 3, 7
 #: In logarithms: the multiple of the usual miss that is allowed, and a floor that is added to it.
 _MULTIPLE, _FLOOR = 1.5, math.log(1.25)
+#: So that a missing third shows, the room below stops at this, or at twice the usual miss.
+_MOST_DOWN = -math.log(0.73)
 
 
 class _Guess(NamedTuple):
@@ -33,14 +35,17 @@ class UsualRows:
 
     def __init__(self, rows: Ints, times: Floats) -> None:
         self.logs, self.times = np.log1p(rows), times
-        floor = _FLOOR if len(rows) >= FEWEST_FILES else math.log(CAUTIOUS_FACTOR)
+        is_young = len(rows) < FEWEST_FILES
+        floor = math.log(CAUTIOUS_FACTOR) if is_young else _FLOOR
         self.guesses = []
         for period in (0, _DAY, 7 * _DAY):
             # Each file is guessed from the others, of which there is one fewer.
             misses = self.logs - [self._middle(period, own, _FEWEST_ALIKE - 1) for own in times]
             if not period or np.count_nonzero(~np.isnan(misses)) >= FEWEST_FILES:
                 usual = percentile(np.stack([-misses, misses], axis=1), USUAL).clip(0)
-                self.guesses.append(_Guess(period, *(_MULTIPLE * usual + floor)))
+                down, up = _MULTIPLE * usual + floor
+                down = down if is_young else min(down, max(_MOST_DOWN, 2 * usual[0]))
+                self.guesses.append(_Guess(period, down, up))
         self.guesses.sort(key=lambda guess: guess.down + guess.up)
 
     def at(self, time: float) -> tuple[int, int]:

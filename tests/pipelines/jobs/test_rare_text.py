@@ -101,7 +101,7 @@ def test_a_row_that_an_error_quotes_is_not_recorded(monkeypatch):
 
     write_day(1), write_job(), run()
     path = write_day(2)
-    monkeypatch.setattr("dask_strata.pipelines.jobs.run.judged", refuse)
+    monkeypatch.setattr("dask_strata.pipelines.jobs.keeper.judged", refuse)
     assert "bob@" in strata("run", "job.yaml", code=2).stderr
     error = json.loads((max(Path("out/runs").iterdir()) / "record.json").read_text())["error"]
     assert ("day-2.parquet, 'x'" in error, b"bob@" in stored()) == (True, False)
