@@ -125,7 +125,7 @@ def test_whole_sums_are_exact_or_floats(kernels, repeats):
     assert sketched(pd.DataFrame({"n": [1, 2, 3], "x": 0.5})).sum.dtype == float
 
 
-@pytest.mark.filterwarnings("ignore:invalid value encountered in reduce")
+@pytest.mark.filterwarnings("ignore:invalid value encountered in")
 def test_infinities_and_too_few_values(kernels):
     far = np.full(2048, 1e9)
     columns = {
