@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from markupsafe import Markup
 
 from dask_strata.pipelines.sketching import summary_of
 from dask_strata.pipelines.summaries import model_summary
+from dask_strata.pipelines.views import panels
 from dask_strata.pipelines.views.distributions import sketch_table
 from dask_strata.pipelines.views.groups import group_table
 from dask_strata.pipelines.views.markup import card, facts, table, tag
+from dask_strata.pipelines.views.svg import gallery, svg
 from dask_strata.pipelines.views.text import percent, shortened, value_text
 from dask_strata.pipelines.views.training import (
     history_charts,
@@ -67,8 +70,17 @@ def _sketch(sketch: Any) -> list[Markup]:
     by = ", ".join(shortened(key.name) for key in summary.by)
     return [
         facts({"by": by, "groups": summary.n_groups, **figures}),
+        *_over_time(summary),
         group_table(summary, most, _HINT),
     ]
+
+
+def _over_time(summary: GroupSummary) -> list[Markup]:
+    """Charts of the first columns, if a key is a time."""
+    if (time := panels.time_level(summary)) is None:
+        return []
+    columns = (summary.take(np.array([at])) for at in range(min(len(summary.names), 3)))
+    return [gallery(svg(panels.over_time(column, time)) for column in columns)]
 
 
 def _binner(binner: Any) -> list[Markup]:

@@ -20,11 +20,12 @@ from dask_strata.pipelines.views.distributions import (
     value_axis,
 )
 from dask_strata.pipelines.views.groups import group_titles
-from dask_strata.pipelines.views.text import percent, shortened
+from dask_strata.pipelines.views.text import key_text, percent, shortened
 from dask_strata.pipelines.views.ticks import round_step
 from dask_strata.sketches.groups.summary import GroupSummary
 
 MOST_BOXES = 24
+MOST_CURVES = 8
 MOST_POINTS = 400
 BARS = 60
 _SPREAD = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
@@ -91,29 +92,85 @@ def _bar_edges(keys: types.Keys, type_: str) -> list[int]:
 
 
 def groups(summary: GroupSummary) -> Chart:
-    """A box for each of a few groups, or bands through many."""
-    [type_], known = summary.types, summary.has_values
-    unit, by = unit_of(type_), shortened(", ".join(str(key.name) for key in summary.by), 40)
-    spread = np.where(known[:, None], on_axis(summary.quantiles(_SPREAD)[0], type_), np.nan)
+    """A box for each of a few groups, bands through many, or by time a line for each other key."""
+    time = time_level(summary)
+    if time is not None and len(summary.by) > 1:
+        return over_time(summary, time)
+    spread, unit = _spread(summary), unit_of(summary.types[0])
+    by = shortened(", ".join(str(key.name) for key in summary.by), 40)
     if summary.n_groups <= MOST_BOXES:
         rows = Axis(
             limits=(len(spread) - 0.5, -0.5), notes=[by], ticks=dict(enumerate(_labels(summary)))
         )
         values = value_axis(spread, unit, "5%, 25%, median, 75% and 95%")
         return Chart(_title(summary), values, rows, boxes=spread)
-    key = summary.index.get_level_values(0)
-    if len(summary.by) == 1 and isinstance(key, pd.DatetimeIndex):
-        known = known & key.notna()
-        x, x_unit, note = key.tz_localize(None).as_unit("s").asi8[known], "time", by
-        spread = spread[known]
-    else:
-        spread = spread[known][np.argsort(spread[known, 2], kind="stable")]
-        x, x_unit = np.arange(len(spread)) + 1, "number"
-        note = f"{len(spread):,} groups by {by}, in the order of their medians"
-    size = max(1, math.ceil(len(x) / MOST_POINTS))
+    if time is not None:
+        return over_time(summary, time)
+    spread = spread[summary.has_values]
+    spread = spread[np.argsort(spread[:, 2], kind="stable")]
+    size = max(1, math.ceil(len(spread) / MOST_POINTS))
+    curve = _banded(np.arange(len(spread)) + 1.0, spread, size)
+    note = f"{len(spread):,} groups by {by}, in the order of their medians"
+    return _chart(summary, [curve], "number", [note], size)
+
+
+def time_level(summary: GroupSummary) -> int | None:
+    """The position of the key that has the most different times or dates, if it has several."""
+    levels = [level.dropna() for level in summary.index.levels]
+    is_time = [level.inferred_type in ("datetime64", "date") for level in levels]
+    sizes = [len(level) * own for level, own in zip(levels, is_time, strict=True)]
+    return int(np.argmax(sizes)) if max(sizes) > 1 else None
+
+
+def over_time(summary: GroupSummary, time: int) -> Chart:
+    """The median in its bands, or the medians of the other keys that have the most rows."""
+    index, spread = summary.index, _spread(summary)
+    times = pd.DatetimeIndex(index.get_level_values(time))
+    x = times.tz_localize(None).as_unit("s").asi8.astype(float)
+    shown = np.flatnonzero(summary.has_values & times.notna())
+    shown, notes = shown[times[shown].argsort()], [shortened(summary.by[time].name, 40)]
+    if len(summary.by) == 1:
+        size = max(1, math.ceil(len(shown) / MOST_POINTS))
+        return _chart(summary, [_banded(x[shown], spread[shown], size)], "time", notes, size)
+    others = [at for at in range(index.nlevels) if at != time]
+    codes = pd.DataFrame({at: index.codes[at][shown] for at in others})
+    lines = codes.groupby(others).ngroup().to_numpy()
+    rows = np.bincount(lines, summary.row_counts.rows[shown])
+    drawn = [shown[lines == n] for n in np.sort(np.argsort(-rows, kind="stable")[:MOST_CURVES])]
+    size = max(1, math.ceil(max(map(len, drawn), default=0) / MOST_POINTS))
+    curves = []
+    for series, own in enumerate(drawn):
+        label = shortened(", ".join(key_text(index[own[0]][at]) for at in others), 36)
+        curve = _banded(x[own], spread[own], size)
+        curves.append(curve._replace(label=label, bands=(), series=series))
+    by = shortened(", ".join(str(summary.by[at].name) for at in others), 40)
+    notes = [f"medians by {notes[0]} and {by}"]
+    notes += [f"the {len(drawn)} largest of {len(rows):,}"] * (len(rows) > len(drawn))
+    return _chart(summary, curves, "time", [": ".join(notes)], size)
+
+
+def _spread(summary: GroupSummary) -> Floats:
+    found = on_axis(summary.quantiles(_SPREAD)[0], summary.types[0])
+    return np.where(summary.has_values[:, None], found, np.nan)
+
+
+def _banded(x: Floats, spread: Floats, size: int) -> Curve:
+    """Each point is the median of `size` neighbours."""
     points = pd.DataFrame(np.c_[x, spread]).groupby(np.arange(len(x)) // size).median().to_numpy()
-    x, p5, p25, p50, p75, p95 = points.T
-    bands = Band(x, p5, p95, "5% to 95%"), Band(x, p25, p75, "25% to 75%")
-    notes = [note, *[f"each point is the median of {size:,} groups"] * (size > 1)]
-    across, up = Axis(x_unit, notes=notes), value_axis(points[:, 1:], unit)
-    return Chart(_title(summary), across, up, [Curve("median", x, p50, bands)])
+    x, p5, p25, p50, p75, p95 = points[~np.isnan(points[:, 3])].T
+    sides = (p5, p95, "5% to 95%"), (p25, p75, "25% to 75%")
+    bands = []
+    for low, high, label in sides:
+        finite = ~np.isnan(low + high)
+        bands.append(Band(x[finite], low[finite], high[finite], label))
+    return Curve("median", x, p50, bands)
+
+
+def _chart(
+    summary: GroupSummary, curves: list[Curve], x_unit: str, notes: list[str], size: int
+) -> Chart:
+    heights = [curve.y for curve in curves]
+    heights += [side for curve in curves for band in curve.bands for side in (band.low, band.high)]
+    notes = [*notes, *[f"each point is the median of {size:,} groups"] * (size > 1)]
+    up = value_axis(np.concatenate([[], *heights]), unit_of(summary.types[0]))
+    return Chart(_title(summary), Axis(x_unit, notes=notes), up, curves)

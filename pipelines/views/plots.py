@@ -13,19 +13,20 @@ from dask_strata.pipelines.sketching import Sketch, summary_of
 from dask_strata.pipelines.views import panels
 from dask_strata.pipelines.views.charts import Axis, Chart
 from dask_strata.pipelines.views.groups import largest_groups
+from dask_strata.pipelines.views.panels import MOST_CURVES
 from dask_strata.pipelines.views.ticks import axis_label
 from dask_strata.pipelines.views.training import learning_curves
 from dask_strata.sketches.groups.summary import GroupSummary
 
 DEFAULT_PANELS = 12
 MOST_PANELS = 100
-MOST_CURVES = 8
 _KINDS: dict[str, tuple[Callable[[Any], Chart], str]] = {
     "cdf": (panels.cdf, "share at or below"),
     "histogram": (panels.histogram, "share of the weight"),
     "tail": (panels.tail, "share at or below"),
     "groups": (panels.groups, ""),
 }
+_MOST_DOTS = 60
 _AXIS_TITLES = {"duration": ["seconds"], "epoch": ["epoch"]}
 #: The years 1 to 9999, less a margin, which is all that matplotlib has.
 _SECONDS = -50e9, 240e9
@@ -50,7 +51,8 @@ def plot_sketch(
         summary = largest_groups(summary, MOST_CURVES)
     chart_of, measure = _KINDS[kind]
     charts = [chart_of(summary.take(np.array([position]))) for position in range(len(names))]
-    figure = _figure(charts, *((4.8, 3.8) if summary.by else ()))
+    is_timed = kind == "groups" and charts[0].x.unit == "time"
+    figure = _figure(charts, *((6.4 if is_timed else 4.8, 3.8) if summary.by else ()))
     if measure:
         figure.supylabel(measure, fontsize="medium")
     if notes:
@@ -75,7 +77,10 @@ def _figure(charts: Sequence[Chart], width: float = 3.6, height: float = 2.7) ->
         panel = figure.add_subplot(down, across, number)
         marks = [mark for mark in _draw(panel, chart) if mark[1]]
         if (labels := [label for _, label in marks]) and labels != explained:
-            legend = panel.legend([mark for mark, _ in marks], labels, fontsize="x-small")
+            # Lines over time fill a panel, and leave no corner free.
+            is_full = chart.x.unit == "time" and chart.y.unit != "share"
+            place = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if is_full else {}
+            legend = panel.legend([mark for mark, _ in marks], labels, fontsize="x-small", **place)
             pyplot.setp(legend.get_texts(), parse_math=False)
             explained = labels
     return figure
@@ -91,7 +96,8 @@ def _draw(panel: Any, chart: Chart) -> list[tuple[Any, str]]:
             shade = panel.fill_between(*sides, alpha=0.25 * depth, linewidth=0, color=colour)
             marks.append((shade, band.label))
         points = _placed(curve.x, x), _placed(curve.y, y)
-        [line] = panel.plot(*points, linewidth=1, color=colour, marker="" if curve.bands else ".")
+        marker = "" if curve.bands or len(curve.x) > _MOST_DOTS else "."
+        [line] = panel.plot(*points, linewidth=1, color=colour, marker=marker)
         marks.append((line, curve.label))
     for label, edges, heights in chart.steps:
         marks.append((panel.stairs(heights, _placed(edges, x), fill=len(chart.steps) == 1), label))

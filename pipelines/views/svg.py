@@ -6,7 +6,7 @@ import numpy as np
 from markupsafe import Markup
 
 from dask_strata.columns.ragged import Floats
-from dask_strata.pipelines.views.charts import Chart
+from dask_strata.pipelines.views.charts import Chart, Curve
 from dask_strata.pipelines.views.markup import tag
 from dask_strata.pipelines.views.ticks import axis_label, axis_ticks
 
@@ -19,14 +19,15 @@ def svg(chart: Chart) -> Markup:
     if not drawn:
         return tag("figure", tag("figcaption", chart.title), tag("p", "No finite values."))
     x_range = chart.x.limits or _range([curve.x for curve in drawn])
-    y_range = chart.y.limits or _range([curve.y for curve in drawn])
+    sides = [np.r_[band.low, band.high] for curve in drawn for band in curve.bands if len(band.x)]
+    y_range = chart.y.limits or _range([*(curve.y for curve in drawn), *sides])
 
     def points(x: Floats, y: Floats) -> str:
         across, up = _placed(x, x_range, LEFT, RIGHT), _placed(y, y_range, BOTTOM, TOP)
         return " ".join(f"{a:.1f},{b:.1f}" for a, b in zip(across, up, strict=True))
 
-    parts = _axes(chart, x_range, y_range)
-    for curve in drawn:
+    parts, places = _axes(chart, x_range, y_range), _legend(drawn)
+    for curve, (left, baseline) in zip(drawn, places, strict=True):
         marks = [tag("polyline", points=points(curve.x, curve.y))]
         if len(curve.x) == 1:
             across, up = points(curve.x, curve.y).split(",")
@@ -34,13 +35,28 @@ def svg(chart: Chart) -> Markup:
         for x, low, high, _ in curve.bands:
             marks.append(tag("polygon", points=points(np.r_[x, x[::-1]], np.r_[low, high[::-1]])))
         if curve.label:
-            marks.append(tag("text", f"━ {curve.label}", x=LEFT + 110 * curve.series, y=10))
+            marks.append(tag("text", f"━ {curve.label}", x=left, y=baseline))
         parts.append(tag("g", *marks, class_=f"series{curve.series}"))
-    return figure(chart.title, parts, 156, [*chart.x.notes, *chart.y.notes])
+    top, notes = places[0][1] - 10, [*chart.x.notes, *chart.y.notes]
+    if shades := [band.label for band in drawn[0].bands if band.label]:
+        notes.append(f"shaded: {' and '.join(shades)}")
+    return figure(chart.title, parts, 156 - top, notes, top)
 
 
-def figure(title: str, parts: Iterable[Markup], height: int, notes: Sequence[str] = ()) -> Markup:
-    picture = tag("svg", *parts, viewBox=f"0 0 340 {height}", role="img", aria_label=title)
+def _legend(curves: Sequence[Curve]) -> list[tuple[int, int]]:
+    """Where each label starts. They stand in columns, and further rows make the picture taller."""
+    width = max(97, 6 * max(len(curve.label) for curve in curves) + 24)
+    across = max((RIGHT - LEFT) // width, 1)
+    last = (len(curves) - 1) // across
+    return [
+        (LEFT + width * (n % across), 10 - 12 * (last - n // across)) for n in range(len(curves))
+    ]
+
+
+def figure(
+    title: str, parts: Iterable[Markup], height: int, notes: Sequence[str] = (), top: int = 0
+) -> Markup:
+    picture = tag("svg", *parts, viewBox=f"0 {top} 340 {height}", role="img", aria_label=title)
     return tag("figure", tag("figcaption", title), picture, *(tag("small", n) for n in notes))
 
 

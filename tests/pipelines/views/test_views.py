@@ -172,6 +172,27 @@ def test_a_groups_median_is_where_the_plot_and_table_put_it():
     assert texts[-20:-10] == ["2014", "v", "3", "0", "10", "10", "20", "30", "30", "0%"]
 
 
+@pytest.mark.parametrize("time", [pd.Grouper(key="when", freq="D"), "day"])
+def test_a_sketch_by_time_and_a_key_has_a_line_for_each_key(frame, time):
+    # Values fall as time passes, and the smallest group is left out.
+    parts = [
+        frame[: 40 + n].assign(key=f"{HOSTILE}{n}", v=100 * n - np.arange(40 + n)) for n in range(9)
+    ]
+    rows = pd.concat([*parts, frame[:1].assign(when=pd.NaT, day=None, key=f"{HOSTILE}1", v=7)])
+    rows["when"] = rows.when.astype(frame.when.dtype)
+    sketch = ds.sketch(rows, by=[time, "key"], columns=["v", "huge", "empty"]).compute()
+    panel = sketch.plot().axes[0]
+    for line, part in zip(panel.lines, parts[1:], strict=True):
+        assert list(line.get_ydata()) == list(part.v)
+        assert list(line.get_xdata().astype("M8[D]")) == list(part.day)
+    labels = [part.key[0] for part in parts[1:]]
+    assert [text.get_text() for text in panel.get_legend().get_texts()] == labels
+    assert "the 8 largest of 9" in panel.get_xlabel()
+    page = Parsed(sketch._repr_html_())
+    assert "img" not in page.tags
+    assert [text[2:] for text in page.texts if text.startswith("━")][:8] == labels
+
+
 def test_views_can_show_all_columns_and_a_year_is_plain():
     frame = pd.DataFrame({f"c{n}": [2013, 2014] for n in range(70)})
     dataset, _, sketch, binner, _ = things(frame)
