@@ -77,25 +77,27 @@ def compare(name, path, clock):
     # DuckDB finds late fields only if it is told to look at every line, or is given the columns.
     found = duckdb.sql(f"FROM read_json('{path}', sample_size=-1)")
     given = dict(zip(found.columns, map(str, found.types), strict=True))
-    source = f"read_json('{path}'{f', columns={given}' * (name == 'changing')})"
+    told = f", columns={given}" if name == "changing" else ""
 
-    def by_duckdb(function):
+    def by_duckdb(function, options=told):
+        source = f"read_json('{path}'{options})"
         query = f"SELECT {', '.join(f'{function}({c}, {Q})' for c in columns)} FROM {source}"
         return lambda _: duckdb.sql(query).fetchall()
 
-    runs = by_duckdb("quantile_disc"), by_duckdb("approx_quantile"), ours, parsed_twice
+    peers = by_duckdb("quantile_disc"), by_duckdb("approx_quantile")
+    runs = *peers, by_duckdb("quantile_disc", ", sample_size=-1"), ours, parsed_twice
     times = {run: [] for run in runs}
     for _ in range(3):
         for run, taken in times.items():
             start = clock()
             run(path)
             taken.append(clock() - start)
-    *peers, once, twice = map(min, times.values())
+    *peers, thorough, once, twice = map(min, times.values())
     peer = min(peers)
     print(
         f"{path.name}, {path.stat().st_size / 1e6:.0f} MB: {once:.2f} s, DuckDB {peer:.2f} s: "
         f"{once / peer:.2f}x ({'within' if once <= TARGET * peer else 'OVER'} {TARGET}x). "
-        f"Parsed twice {twice / peer:.2f}x",
+        f"Against DuckDB finding every field {once / thorough:.2f}x. Parsed twice {twice / peer:.2f}x",
         flush=True,
     )
 

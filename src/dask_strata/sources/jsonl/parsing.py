@@ -19,7 +19,7 @@ import pyarrow.json
 from dask_strata.columns.widening import TEXT
 from dask_strata.sources.jsonl.shapes import DEEPEST, MOST_FIELDS, Path, Shape
 
-FEW_LINES, _N_PARTS = 2**13, 16
+FEW_LINES, _N_PARTS = 2**13, 6
 #: Arrow stores each field of each line, even where most lines lack it.
 MOST_CELLS = 2**22
 _OPENS_AN_OBJECT, _LINE_END = re.compile(rb"\s*\{"), re.compile(rb"[\r\n]|\Z")

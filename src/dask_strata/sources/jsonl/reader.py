@@ -169,6 +169,16 @@ def _scanned(
 
 def _scan(data: bytes, start: int, shape: Shape, kept: KeptTables) -> _Scanned:
     def quickly(part: bytes) -> _Part | None:
+        nonlocal shape
+        if (found := as_usual(part)) is not None or len(part) < 8 * parsing.FEW_LINES:
+            return found
+        # A change that lasts shows in the last lines, which saves the search for its first.
+        before, last = shape.usual_type, parsing.line_end(part, len(part) - parsing.FEW_LINES)
+        with suppress(BadLineError):
+            shape = parsing.learnt(shape, *parsing.by_python(part[last:], 0))
+        return None if shape.usual_type == before else as_usual(part)
+
+    def as_usual(part: bytes) -> _Part | None:
         most_rows = parsing.MOST_CELLS // (shape.width + 1)
         if len(part) > 16 * most_rows and part.count(b"\n") > most_rows:
             return None

@@ -1,6 +1,6 @@
 """What some JSON values have been seen to be, and the one type that holds them all.
 
-Shapes add up in any grouping to the same type, with fields in the order of their first lines.
+Shapes add up in any grouping to the same type, with fields in the order in which they were met.
 """
 
 from collections import Counter, defaultdict
