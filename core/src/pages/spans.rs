@@ -86,6 +86,23 @@ impl Span {
         })
     }
 
+    /// One column of whole row groups, in a sink for each group that has rows.
+    pub fn pour_by_group<S: Sink>(
+        &self,
+        column: usize,
+        pourer: &mut Pourer<S>,
+        new_sink: impl Fn(usize) -> S,
+    ) -> Result<Vec<S>> {
+        without_panic(|| {
+            let (source, found) = self.open()?;
+            let poured = |chunk: &Chunk| {
+                let mut sink = new_sink(chunk.n_rows);
+                pourer.pour(&source, chunk, 0..chunk.n_rows, None, &mut sink).map(|()| sink)
+            };
+            found.chunks[column].iter().filter(|chunk| chunk.n_rows > 0).map(poured).collect()
+        })
+    }
+
     fn open(&self) -> Result<(Source, &Found)> {
         let source = match (&self.origin, self.found.get()) {
             (Origin::Disk(path, stamp), _) => {

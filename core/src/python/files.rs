@@ -120,19 +120,17 @@ impl Spans {
         Self { spans: spans.collect(), blame }
     }
 
-    /// A column of text as the offsets, bytes and indices of each span, which is one row group.
+    /// A column of text as the offsets, bytes and indices of each of the spans' row groups.
     /// None unless all its pages are sound and hold codes.
     fn texts<'py>(&self, py: Python<'py>, column: usize) -> PyResult<Option<Vec<TextsOut<'py>>>> {
         let mut pourer = Pourer::default();
         let parts = |span: &Span| {
-            let mut sinks = [Texts::new(span.rows.len())];
-            span.pour(&[(column, 0)], None, &mut pourer, &mut sinks).ok()?;
-            let [texts] = sinks;
-            texts.parts().ok()
+            let groups = span.pour_by_group(column, &mut pourer, Texts::new).ok()?;
+            groups.into_iter().map(|texts| texts.parts().ok()).collect::<Option<Vec<_>>>()
         };
         let found: Option<Vec<_>> = released(py, || self.spans.iter().map(parts).collect())?;
         let arrays = |own: Parts| (out(py, own.offsets), out(py, own.bytes), out(py, own.indices));
-        Ok(found.map(|found| found.into_iter().map(arrays).collect()))
+        Ok(found.map(|found| found.into_iter().flatten().map(arrays).collect()))
     }
 }
 

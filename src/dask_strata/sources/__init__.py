@@ -16,8 +16,8 @@ Lists keep their order. Folders and globs are in the order of their names, with 
   is a file that changes after opening: a Parquet file's footer, a CSV file's rows, a local file's
   size or, but for CSV and on the machine that listed it, its time of modification.
 - A fault of the machine, such as a full disk, is an `OSError` that keeps its `errno`.
-- JSON Lines, Arrow IPC, ORC, spreadsheets and the like are refused by name. Load them with pyarrow
-  or Polars, and pass the table. A saved sketch or model is refused too.
+- Arrow IPC, ORC, spreadsheets and the like are refused by name. Load them with pyarrow or Polars,
+  and pass the table. A saved sketch or model is refused too.
 - No message, label or stored file has a URL's user, password or signature, so a renewed signature
   names the same file. Other values of a query stand as hashes, such as `?id=~6b86b273ff34`.
 
@@ -43,11 +43,18 @@ Merged sketches follow the same rule, with two differences. `uint64` beside sign
 2^63 only if the files' statistics show that none is negative. And fractions beside integers are
 wide decimals.
 
+## Structs
+
+A struct's fields, at any depth, are columns such as `request.size.bytes`, and unite as any others
+do. The struct is not listed, and comes whole where it is named. Lists and maps stay whole. A name
+that is both a column's and a field's in one file or frame is an error, unless `columns` leaves it
+out.
+
 ## Parquet
 
 Opening reads only footers, and a pass reads only its columns. Files split between row groups, and a
-row group of several partitions is decoded a slice at a time. Decimals, dates, times, binary and
-nested columns come as `pandas.ArrowDtype`, float16 as float32, and Spark's INT96 timestamps in
+row group of several partitions is decoded a slice at a time. Decimals, dates, times, binary, lists
+and whole structs come as `pandas.ArrowDtype`, float16 as float32, and Spark's INT96 timestamps in
 microseconds. A stored pandas index is a column if it has a name.
 
 ## Tables with a log
@@ -74,11 +81,11 @@ says.
 
 ## Temporary copies
 
-Each partition of a compressed or non-UTF-8 CSV file, or of a CSC matrix, would have to pass over
+Each partition of a compressed or non-UTF-8 text file, or of a CSC matrix, would have to pass over
 the rest of its file. Past four partitions (about 1 GiB), each process that reads such a file passes
 over it once instead, into a compressed copy in `TMPDIR`. Time then grows in proportion to the file,
 and memory not at all. A process keeps its last 16 copies until it ends, so `TMPDIR` needs about
 those files' compressed size for each worker. A Parquet row group of more than four partitions is
-copied likewise for training and for Dask frames; other stages read its slices in order. Plain CSV
+copied likewise for training and for Dask frames; other stages read its slices in order. Plain text
 and CSR need no copy.
 """

@@ -115,18 +115,14 @@ def pages_of(spans: Sequence[Paged], kinds: Iterable[int], columns: Countable) -
     return [Pages(at, type_, opened, own, kept) for type_, (at, own) in columns.by_type.items()]
 
 
-def dictionaries_of(
-    span: Paged, sizes: Sequence[int], names: Iterable[str]
-) -> dict[str, pa.ChunkedArray]:
-    """Those of some columns that are text in codes. `sizes` are the rows of the row groups."""
+def dictionaries_of(span: Paged, names: Iterable[str]) -> dict[str, pa.ChunkedArray]:
+    """Those of some columns that are text in codes. The span is whole row groups."""
     stored = columns_of(span.layout)
     leaves = {n: stored[n][0] for n in names if n in stored and stored[n][1] == CODED_TEXT}
     if not leaves:
         return {}
-    origin, listed = origins()(span.file), list(leaves.values())
-    groups = zip(span.groups, sizes, strict=True)
-    given = [(origin, span.footer, [group], 0, size, listed) for group, size in groups if size]
-    opened = _core.Spans(given, partial(blame, [span.file] * len(given)))
+    given = origins()(span.file), span.footer, span.groups, 0, span.n_rows, list(leaves.values())
+    opened = _core.Spans([given], partial(blame, [span.file]))
     found = {name: opened.texts(column) for column, name in enumerate(leaves)}
     return {n: pa.chunked_array(starmap(_dictionary, own)) for n, own in found.items() if own}
 

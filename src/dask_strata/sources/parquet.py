@@ -113,7 +113,7 @@ class RowGroups(Span):
         columns = {name: _numbers(own) for name, own in self.range_indexes.items()}
         if self.encoded and self.file.is_local and self.file.size > _SMALL_FILE:
             coded = (name for name in names if name in self.encoded)
-            columns |= dictionaries_of(self.paged(), self.sizes, coded)
+            columns |= dictionaries_of(self.paged(), coded)
         names = [name for name in names if name not in columns]
         return self._decoded(names) | columns if names else columns
 

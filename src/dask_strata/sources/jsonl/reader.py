@@ -42,10 +42,7 @@ class Lines(TextSpan):
             if name in held:
                 with suppress(pa.ArrowInvalid):
                     values = table[name]
-                    if values.type == pa.null() or (values.type, kind) == (
-                        pa.int64(),
-                        pa.float64(),
-                    ):
+                    if (values.type, kind) == (pa.int64(), pa.float64()):
                         values = values.cast(kind)
                     if values.type == kind and not parsing.may_be_rounded(values):
                         found[name] = values
@@ -210,8 +207,11 @@ def _scan(data: bytes, start: int, shape: Shape, kept: KeptTables) -> _Scanned:
 
 def _keep(parts: Sequence[_Part], shape: Shape, kept: KeptTables) -> int | None:
     """A field that is neither in the table nor named as left out is missing in all these rows."""
-    columns = {}
+    columns, missing = {}, set()
     for path, kind in shape.plain.items():
+        if all(path not in own or own[path].null_count == n for n, own, _ in parts):
+            missing.add(path)
+            continue
         with suppress(pa.ArrowInvalid):  # An integer may be too large for the floats after it.
             chunks = [
                 chunk if chunk.type == kind else chunk.cast(kind)
@@ -221,8 +221,8 @@ def _keep(parts: Sequence[_Part], shape: Shape, kept: KeptTables) -> int | None:
             values = chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)
             if values.get_total_buffer_size() <= _LONGEST_KEPT * len(values):
                 columns[".".join(path)] = values
-    left_out = [name for path, _ in shape.paths() if (name := ".".join(path)) not in columns]
-    return kept.add(pa.table(columns), left_out)
+    names = (".".join(path) for path, _ in shape.paths() if path not in missing)
+    return kept.add(pa.table(columns), [name for name in names if name not in columns])
 
 
 @contextmanager
