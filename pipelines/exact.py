@@ -10,9 +10,9 @@ from dask_strata.columns import types
 from dask_strata.graphs import exact_groups
 from dask_strata.graphs.exact import quantiles_by_passes
 from dask_strata.graphs.held import held_quantiles
+from dask_strata.pipelines.answers import checked_quantiles, points_of
 from dask_strata.pipelines.grouping import group_keys, grouped_columns
 from dask_strata.pipelines.ordered import keep_ordered, ordered_columns, summary_of
-from dask_strata.pipelines.sketching import checked_quantiles, points_of
 from dask_strata.sketches.exact import methods
 from dask_strata.sketches.results import Labels, check_answers
 

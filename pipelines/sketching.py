@@ -9,28 +9,30 @@ import pandas as pd
 from dask.delayed import Delayed
 
 from dask_strata import checks, storage
-from dask_strata.columns import types, values
-from dask_strata.columns.ragged import Floats, Ragged
-from dask_strata.device import on_gpu, to_host
+from dask_strata.device import Device, cuda_problem
 from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
 from dask_strata.graphs import groups, run
 from dask_strata.graphs.layers import Layer, then
 from dask_strata.graphs.sketching import summary_graph
 from dask_strata.partition import Schema
+from dask_strata.pipelines.answers import Answers, Rolling, checked_quantiles, from_gpu
 from dask_strata.pipelines.dataset import feed_for, open_dataset
 from dask_strata.pipelines.describing import described
 from dask_strata.pipelines.grouping import group_keys, grouped_columns
 from dask_strata.pipelines.histograms import histogram_of
+from dask_strata.pipelines.key_filters import filtered
 from dask_strata.pipelines.ordered import keep_ordered, ordered_columns
 from dask_strata.pipelines.roles import feature_names
 from dask_strata.pipelines.views.hook import HtmlView
-from dask_strata.sketches import merging, statistics, stored
+from dask_strata.sketches import merging, stored
 from dask_strata.sketches.alignment import retyped, united_columns
+from dask_strata.sketches.backends import kernels_for
 from dask_strata.sketches.drift import ks_distance
 from dask_strata.sketches.groups import merging as group_merging
 from dask_strata.sketches.groups.keys import GroupKey, check_joinable, united_by
+from dask_strata.sketches.groups.rollup import rolled_up
 from dask_strata.sketches.groups.summary import GroupSummary
-from dask_strata.sketches.results import check_answers
+from dask_strata.sketches.groups.windows import Windows
 from dask_strata.sketches.table import TableSummary
 
 AnySummary = TableSummary | GroupSummary
@@ -100,9 +102,9 @@ def sketch(
     Time buckets
     ------------
     Buckets are pandas' own, on the clock of the column's zone. So the day on which the clocks go
-    forward has 23 hours, and sketches of two zones refuse to merge. Text such as `2024-01-31`, as
-    in hive folders, counts as a date. A bucket that the column's type cannot hold, such as the week
-    of `pd.Timestamp.max`, is an error.
+    forward has 23 hours, and sketches of two zones refuse to merge. ISO 8601 text, as in logs and
+    hive folders, counts as a date or a time, in UTC if it has an offset. A bucket that the column's
+    type cannot hold, such as the week of `pd.Timestamp.max`, is an error.
 
     pandas counts some buckets from the first day of the data: several days, weeks or months, such
     as `2D` or `2W`, and lengths such as `7h` that do not divide a day. With a time zone, so it does
@@ -176,33 +178,12 @@ def _check_mergeable(levels: Sequence[Any]) -> None:
         check_joinable(by, [level.keys for level in levels])
 
 
-def _plain(points: Any) -> Any:
-    """An argument as it is, but with what lies on a GPU copied from there."""
-    if isinstance(points, list | tuple):
-        return type(points)(map(_plain, points)) if any(map(on_gpu, points)) else points
-    if on_gpu(points) and not (points := to_host(points)).ndim:
-        return points[()]
-    return points
+def _device() -> Device:
+    """A finished sketch is on the host, and goes to a GPU only if this process is told so."""
+    return "cuda" if run.device_setting() == "cuda" and not cuda_problem() else "cpu"
 
 
-def checked_quantiles(q: Any) -> Floats:
-    """`q` as an array of no axis or one."""
-    q = _plain(q)
-    try:
-        shares = np.asarray(q if np.isscalar(q) or hasattr(q, "shape") else list(q), np.float64)
-    except (TypeError, ValueError):
-        shares = np.array(np.nan)
-    if shares.ndim > 1 or not ((shares >= 0) & (shares <= 1)).all():
-        raise InvalidValueError(f"q must be a number from 0 to 1, or a list of them, not {q!r}.")
-    return shares
-
-
-def points_of(q: Floats) -> Any:
-    """What labels the answers for `q`: an index for a list, and a name for a single one."""
-    return pd.Index(q) if q.ndim else float(q)
-
-
-class Sketch(HtmlView):
+class Sketch(Answers, HtmlView):
     """Quantiles of many columns, each an observed value within `eps` of the rank asked for.
 
     Make one with `sketch`, or start with an empty one and `update` it. With `by`, what would be a
@@ -291,58 +272,65 @@ class Sketch(HtmlView):
             raise InvalidTypeError(f"A sketch merges with a Sketch, not {type(other).__name__}.")
         return Sketch._of(_united([self._summary, other._summary]))
 
-    def quantile(self, q: Any = 0.5) -> pd.DataFrame | pd.Series:
-        """A series by column for one `q`, or a frame with a row for each of a list.
+    def rollup(self, by: Any = None) -> "Sketch":
+        """A new sketch of the same rows, by fewer keys or longer buckets, or without groups.
 
-        Values are observed ones, as with NumPy's `inverted_cdf`. pandas interpolates by default,
-        which `exact_quantile(method="linear")` reproduces.
+        It has the whole guarantee. A group that is made of exact ones is exact too, and so may take
+        as much room as they did.
+
+        Parameters
+        ----------
+        by
+            As for `sketch`, but of this sketch's keys, in any order. A time key's name keeps its
+            buckets. A `pandas.Grouper` gives it longer ones, each of which must hold whole buckets
+            of the old: hours nest in days, and days in weeks, but weeks not in months.
+
+        Examples
+        --------
+        >>> import pandas as pd
+        >>> import dask_strata as ds
+        >>> trips = pd.DataFrame({"line": list("aabb"), "delay": [1, 3, 10, 30]})
+        >>> ds.sketch(trips, by="line").compute().rollup().quantile(0.75).to_dict()
+        {'delay': 10}
         """
-        summary, shares = self._summary, checked_quantiles(q)
-        keys, _ = summary.quantiles(shares.ravel())
-        return summary.labels.values(keys, summary.has_values, points_of(shares))
+        keys = () if by is None or (isinstance(by, list) and not by) else group_keys(by)
+        return Sketch._of(rolled_up(self._summary, keys, kernels_for(_device())))
 
-    def rank_error_at(self, q: Any = 0.5) -> pd.DataFrame | pd.Series:
-        """The proven error of `quantile(q)`, in its shape, as a share of each column's weight.
+    def filter(self, filters: Any) -> "Sketch":
+        """A new sketch of the rows that `open_dataset`'s `filters` would keep. They test only keys.
 
-        It is at most `eps * min(1, 20 * min(q, 1 - q))`, unless rows came from a sketch that was
-        stored before tails had a bound of their own.
+        A time bucket is kept or dropped whole, so a filter that would cut one is refused. One day
+        is `[("time", ">=", "2026-03-01"), ("time", "<", "2026-03-02")]`, since `==` and `<=` name
+        just its midnight.
         """
-        summary, shares = self._summary, checked_quantiles(q)
-        return summary.labels.numbers(summary.quantiles(shares.ravel())[1], points_of(shares))
+        return Sketch._of(filtered(self._summary, filters))
 
-    def cdf(self, x: Any) -> pd.DataFrame | pd.Series:
-        """The share of weight at or below `x`, within `rank_error`, shaped like `quantile`.
+    def rolling(self, window: Any) -> Rolling:
+        """Windows along the one time key, within the other keys.
 
-        It is NaN for a column that `x` cannot be compared with, such as a date with a number.
-        Dates in text are ISO 8601.
+        As in pandas, a window ends with each bucket that has rows, and has that bucket's label. It
+        holds the buckets whose labels are less than `window` before that. Rows without a time are
+        in no window. Each has the whole guarantee, at a cost that does not grow with its length.
+
+        Parameters
+        ----------
+        window
+            A whole number of buckets, as text such as "24h", "7D" or "3MS", or as a `Timedelta`.
+            Buckets of a day or more are counted on the local clock, so "7D" has seven days even
+            when the clocks change. The key may also be plain dates or times.
         """
-        summary, x = self._summary, _plain(x)
-        points = list(x) if pd.api.types.is_list_like(x) else [x]
-        check_answers(summary.n_groups, len(summary.names), len(points))
-        keys = np.zeros((len(summary.names), len(points)), np.int64)
-        factors = np.full(keys.shape, np.nan)
-        known = np.array([pd.isna(point) is True for point in points], bool)
-        blank = known.copy()
-        for type_, columns in types.by_type(summary.types):
-            if type_ == types.NULL:
-                continue
-            floors = [
-                None if b else values.floor_key(p, type_)
-                for p, b in zip(points, blank, strict=True)
-            ]
-            rows = np.flatnonzero([floor is not None for floor in floors])
-            known[rows] = True
-            wide = np.array(floors, object)[rows]
-            keys[np.ix_(columns, rows)] = np.clip(wide, types.LOWEST, types.HIGHEST)
-            factors[np.ix_(columns, rows)] = wide >= types.LOWEST
-        if summary.has_values.any() and not known.all():
-            point = points[int(np.argmin(known))]
-            raise InvalidTypeError(f"{point!r} cannot be compared with any column of the sketch.")
-        keys, factors = (np.repeat(each, summary.n_groups, axis=0) for each in (keys, factors))
-        shares = summary.shares(Ragged.of_rows(keys)).reshape(keys.shape) * factors
-        return summary.labels.numbers(
-            shares, pd.Index(points) if pd.api.types.is_list_like(x) else x
-        )
+        return Rolling(Windows.of(self._summary, window, _device()))
+
+    def distance(self, other: "Sketch") -> pd.DataFrame:
+        """The Kolmogorov-Smirnov `distance` to another sketch, and the proven `error` of that.
+
+        It is the most by which their `cdf`s differ, from 0 to 1. There is a row for each column
+        that has values in both. Sketches by group must have the same keys, and the column is then
+        the last level of the index, behind the groups that both have.
+        """
+        if not isinstance(other, Sketch):
+            raise InvalidTypeError(f"A sketch compares with a Sketch, not {type(other).__name__}.")
+        return ks_distance(self._summary, other._summary)
 
     def describe(self, q: Any = (0.25, 0.5, 0.75)) -> pd.DataFrame:
         """Each column's count, missing, sum, mean, std, min, quantiles, max and rank_error.
@@ -369,7 +357,7 @@ class Sketch(HtmlView):
             edges of their own type: fewer if it has too few values in that range, and none for an
             empty column.
         """
-        return histogram_of(summary_of(self, [column]), _plain(bins))
+        return histogram_of(summary_of(self, [column]), from_gpu(bins))
 
     @property
     def eps(self) -> float:
@@ -392,26 +380,6 @@ class Sketch(HtmlView):
         return pd.Series(self._summary.types, self.columns, copy=True)
 
     @property
-    def rank_error(self) -> pd.Series | pd.DataFrame:
-        """The proven bound on each column's error, as a share of its weight. 0 is exact."""
-        return self._by_segment(self._summary.rank_error)
-
-    @property
-    def count(self) -> pd.Series | pd.DataFrame:
-        """The rows that have a value, whatever their weight. With `nonzero`, not the zeros."""
-        return self._by_segment(self._summary.count)
-
-    @property
-    def missing(self) -> pd.Series | pd.DataFrame:
-        """The rows that hold NaN or null, or that lack the column."""
-        return self._by_segment(self._summary.missing)
-
-    @property
-    def total_weight(self) -> pd.Series | pd.DataFrame:
-        """The sum of each column's weights."""
-        return self._by_segment(self._summary.total)
-
-    @property
     def min(self) -> pd.Series | pd.DataFrame:
         """Each column's lowest value, exactly."""
         return self._end(0.0)
@@ -421,35 +389,9 @@ class Sketch(HtmlView):
         """Each column's highest value, exactly."""
         return self._end(1.0)
 
-    @property
-    def sum(self) -> pd.Series | pd.DataFrame:
-        """The sum of each column's values, each times its weight. Points in time have none.
-
-        Without weights, that of integers or decimals is exact if it fits in 64 bits, and otherwise
-        a float. A sketch that was stored without moments gives NaN, as for `mean` and `std`, and so
-        does whatever it is merged into.
-        """
-        summary = self._summary
-        return statistics.sums(summary.labels, summary.all_moments, weighted=summary.weighted)
-
-    @property
-    def mean(self) -> pd.Series | pd.DataFrame:
-        """Each column's mean: a float, a time or a duration. Weights count as repeated rows."""
-        summary = self._summary
-        return statistics.means(summary.labels, summary.all_moments)
-
-    @property
-    def std(self) -> pd.Series | pd.DataFrame:
-        """Each column's standard deviation, with `ddof=1`. It needs a total weight above 1."""
-        summary = self._summary
-        return statistics.deviations(summary.labels, summary.all_moments)
-
     def _end(self, q: float) -> pd.Series | pd.DataFrame:
         summary = self._summary
         return summary.labels.values(summary.quantiles(np.array([q]))[0], summary.has_values)
-
-    def _by_segment(self, array: Any) -> pd.Series | pd.DataFrame:
-        return self._summary.labels.numbers(array)
 
     def plot(
         self, columns: Hashable | Iterable[Hashable] | None = None, *, kind: str | None = None

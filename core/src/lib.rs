@@ -22,6 +22,7 @@ mod repeats;
 pub mod search;
 pub mod select;
 mod spread;
+pub mod windows;
 
 /// So many values are converted at a time, and stay in the nearest cache.
 const TILE: usize = 1024;

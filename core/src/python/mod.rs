@@ -26,7 +26,7 @@ mod _core {
     use super::moments::{measure, pool, scale};
     #[pymodule_export]
     use super::summaries::{
-        combine, count, levels, quantiles, query, search, select, sort, summarise, tally,
+        combine, count, levels, quantiles, query, search, select, slide, sort, summarise, tally,
     };
 
     #[pymodule_init]

@@ -13,6 +13,7 @@ use crate::moments::Moments;
 use crate::parts::{Columns, Failure};
 use crate::search::{Knots, Tally};
 use crate::select::{SPREAD_FROM, Selector};
+use crate::windows::{Segments, Window};
 
 type Ints<'py> = Out<'py, i64>;
 type Floats<'py> = Out<'py, f64>;
@@ -355,6 +356,30 @@ pub fn query<'py>(
     };
     let (found, missed) = released(py, || ranks.iter().enumerate().map(answer).collect())?;
     Ok((out(py, found), out(py, missed)))
+}
+
+/// `ranks` and `points` each have equally many for each window.
+#[pyfunction]
+pub fn slide<'py>(
+    py: Python<'py>,
+    summary: SummaryIn,
+    starts: In<i64>,
+    ranks: In<f64>,
+    points: In<i64>,
+) -> PyResult<(Ints<'py>, Floats<'py>, Floats<'py>)> {
+    let (offsets, keys, below, upto) = &summary;
+    let segments = Segments { offsets, keys, below, upto };
+    let (starts, ranks, points) = (&starts[..], &ranks[..], &points[..]);
+    let ((found, missed), shares) = released(py, || {
+        let (mut answers, mut shares) = ((vec![], vec![]), vec![]);
+        Window::slide(&segments, starts, |at, window| {
+            let own = |all: usize| at * (all / starts.len())..(at + 1) * (all / starts.len());
+            answers.extend(ranks[own(ranks.len())].iter().map(|&rank| window.query(rank)));
+            shares.extend(points[own(points.len())].iter().map(|&key| window.share(key)));
+        });
+        (answers, shares)
+    })?;
+    Ok((out(py, found), out(py, missed), out(py, shares)))
 }
 
 #[pyfunction]

@@ -52,6 +52,12 @@ class CpuKernels(Kernels):
         keys, missed = _core.query(_flat(summary), ranks.ravel())
         return keys.reshape(ranks.shape), missed.reshape(ranks.shape)
 
+    def slide(
+        self, summary: Summary, starts: Ints, ranks: Floats, points: Keys
+    ) -> tuple[Keys, Floats, Floats]:
+        keys, missed, shares = _core.slide(_flat(summary), starts, ranks.ravel(), points.ravel())
+        return keys.reshape(ranks.shape), missed.reshape(ranks.shape), shares.reshape(points.shape)
+
     def select(self, values: Ragged, ranks: Ragged) -> Keys:
         return _core.select(_values(values), ranks.offsets, ranks.arrays[0])
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from dask_strata.columns.blocks import Block
 from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged
-from dask_strata.columns.types import Keys
+from dask_strata.columns.types import HIGHEST, Keys
 from dask_strata.partition import Pages
 from dask_strata.sketches.host import HostKernels
 from dask_strata.sketches.summary import Summary
@@ -25,6 +25,9 @@ class Precision(NamedTuple):
     exact: int
     #: Beyond this many entries, `gap` applies to all the weight and not just the light values'.
     most: int
+
+
+LOSSLESS = Precision(0.0, HIGHEST, HIGHEST)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +102,16 @@ class Kernels(HostKernels, ABC):
     @abstractmethod
     def query(self, summary: Summary, ranks: Floats) -> tuple[Keys, Floats]:
         """For segments by ranks, the best key and the most weight by which it misses, or zeros."""
+
+    @abstractmethod
+    def slide(
+        self, summary: Summary, starts: Ints, ranks: Floats, points: Keys
+    ) -> tuple[Keys, Floats, Floats]:
+        """Ask windows, each the union of a segment and those from its start. `starts` never fall.
+
+        For windows by `ranks`, what `query` gives. Then for windows by `points`, the share of the
+        weight up to and on each, or NaN. The cost does not grow with the windows' length.
+        """
 
     @abstractmethod
     def select(self, values: Ragged, ranks: Ragged) -> Keys:

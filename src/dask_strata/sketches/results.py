@@ -45,7 +45,7 @@ class Labels:
     def numbers(self, found: Any, points: Any = None) -> Any:
         if self.groups is None and not isinstance(points, pd.Index):
             return pd.Series(found.ravel(), self.names, name=points, copy=True)
-        index = self._index(points)
+        index = self.index(points)
         return pd.DataFrame(
             found.reshape(len(self.names), len(index)).T, index, self.names, copy=True
         )
@@ -56,7 +56,7 @@ class Labels:
             if isinstance(points, pd.Index):
                 return values.table(self.names, self.types, keys, known, points)
             return values.row(self.names, self.types, keys[:, 0], known, points)
-        index = self._index(points)
+        index = self.index(points)
         shape = len(self.names), len(index)
         if known.all():
             typed = self.types != types.NULL
@@ -64,7 +64,8 @@ class Labels:
         blank = np.repeat(~known, keys.shape[1]).reshape(shape)
         return _with_blanks(self.names, self.types, keys.reshape(shape).copy(), blank, index)
 
-    def _index(self, points: Any) -> pd.Index:
+    def index(self, points: Any) -> pd.Index:
+        """The rows of a result."""
         groups = self.groups
         if groups is None:
             return points
@@ -77,6 +78,13 @@ class Labels:
             [*groups.levels, level], [*each, last], names=[*groups.names, None],
             verify_integrity=False,
         )  # fmt: skip
+
+
+def flat_frame(found: pd.DataFrame) -> pd.DataFrame:
+    """The answers for a list of quantiles, with their index as columns: the keys, and then `q`."""
+    names = [*found.index.names[:-1], "q"]
+    labels = found.index.set_names(range(len(names))).to_frame(index=False).set_axis(names, axis=1)
+    return pd.concat([labels, found.reset_index(drop=True)], axis=1)
 
 
 def _with_blanks(names: pd.Index, kinds: Types, keys: Keys, blank: Flags, index: Any) -> Any:

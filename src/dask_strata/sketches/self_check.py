@@ -90,6 +90,23 @@ class _Case:
             under, upto = (_weight(*own, keys, side) for side in ("left", "right"))
             _require("quantiles", np.maximum(under - wanted, wanted - upto) <= missed)
             _require("quantiles' errors", missed <= _RULE.gap * wanted[-1])
+        self._windows(entries)
+
+    def _windows(self, entries: Summary) -> None:
+        """Each column with the one before it."""
+        ranks = (entries.total + np.append(0, entries.total[:-1]))[:, None] * _SHARES
+        points = np.ascontiguousarray(self.keys[:, :20])
+        found = self.kernels.slide(entries, np.array([0, 0, 1]), ranks, points)
+        for last, (wanted, keys, missed, shares) in enumerate(zip(ranks, *found, strict=True)):
+            parts, total = self.sorted[max(last - 1, 0) : last + 1], wanted[-1]
+            under, upto, reached = (
+                np.sum([_weight(*own, at, side) for own in parts], axis=0)
+                for at, side in ((keys, "left"), (keys, "right"), (points[last], "right"))
+            )
+            _require("windows' quantiles", upto > under)
+            _require("windows' quantiles", np.maximum(under - wanted, wanted - upto) <= missed)
+            _require("windows' errors", missed <= _RULE.gap * total)
+            _require("windows' shares", np.abs(shares - reached / total) <= _RULE.gap)
 
     def _bounded(self, what: str, summary: Summary, gap: float, sources: list[list[int]]) -> None:
         """Each segment must stand for the columns that are its `sources`."""

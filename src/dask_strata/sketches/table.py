@@ -100,15 +100,16 @@ class TableSummary:
         return np.where(error > 0, error + self.rounding + 4 * ULP, 0.0)
 
     def quantiles(self, q: Floats) -> tuple[Keys, Floats]:
-        """Segments by quantiles: the keys, and their proven errors. Zeros, if it has no values."""
-        check_answers(1, len(self.names), len(q))
+        """Segments by quantiles: the keys, and their proven errors. Zeros, if it has no values.
+
+        `q` may have a row for each segment.
+        """
+        check_answers(1, len(self.names), q.shape[-1])
         entries = self.entries.rescaled()
         total = entries.total[:, None]
         ranks = ranks_of(q, total, weighted=self.weighted)
         keys, missed = kernels_holding(entries).query(entries, ranks)
-        inexact = (missed > 0) | (self.weighted & (self.rank_error > 0)[:, None] & (q % 1 > 0))
-        error = missed / np.where(total > 0, total, 1) + self.rounding + 4 * ULP
-        return keys, np.where(inexact, np.minimum(error, self.rank_error[:, None]), 0.0)
+        return keys, proven_errors(missed, total, q, self.rank_error, self.rounding, self.weighted)
 
     def shares(self, keys: Ragged) -> Floats:
         """For each of a segment's `keys`, the share of its weight up to and on it, or NaN."""
@@ -118,6 +119,15 @@ class TableSummary:
         places = np.where(reached > 0, np.repeat(entries.offsets[:-1], keys.lengths) + reached, 0)
         with np.errstate(invalid="ignore"):
             return np.asarray(passed[places] / np.repeat(entries.total, keys.lengths))
+
+
+def proven_errors(
+    missed: Floats, total: Floats, q: Floats, rank_error: Floats, rounding: float, weighted: bool
+) -> Floats:
+    """The weight by which each answer `missed`, as a share and with its rounding."""
+    inexact = (missed > 0) | (weighted & (rank_error > 0)[:, None] & (q % 1 > 0))
+    error = missed / np.where(total > 0, total, 1) + rounding + 4 * ULP
+    return np.where(inexact, np.minimum(error, rank_error[:, None]), 0.0)
 
 
 def keys_up_to(ordered: Ragged, keys: Ragged) -> Ints:

@@ -107,7 +107,7 @@ def test_dates_in_hive_folders_and_other_text_have_buckets(freq, tmp_path):
     for data in tmp_path, spelt, spelt.astype({"day": "category"}):
         sketch = ds.sketch(data, by=by).compute()
         assert_same(sketch, counts_by_pandas(frame, pd.Grouper(key="day", freq=freq)))
-    with pytest.raises(ds.StrataError, match=r"'day' is text .*01/02/2024"):
+    with pytest.raises(ds.StrataError, match=r"'day' holds the text '01/02/2024"):
         ds.exact_quantile(spelt.assign(day="01/02/2024"), by=by)
 
 

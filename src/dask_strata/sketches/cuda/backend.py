@@ -11,15 +11,22 @@ import numpy as np
 
 from dask_strata.columns.blocks import Block
 from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged
-from dask_strata.columns.types import HIGHEST, Keys
+from dask_strata.columns.types import Keys
 from dask_strata.device import gpu_memory_advice
 from dask_strata.sketches.cuda import counting, entries, grouping, runtime
 from dask_strata.sketches.cuda.columns import N_MISSING, N_SKIPPED, Columns
 from dask_strata.sketches.host import families_of
-from dask_strata.sketches.kernels import BlockSummary, Dealt, Kernels, Precision, Segments, Slots
+from dask_strata.sketches.kernels import (
+    LOSSLESS,
+    BlockSummary,
+    Dealt,
+    Kernels,
+    Precision,
+    Segments,
+    Slots,
+)
 from dask_strata.sketches.summary import Summary
 
-_EVERYTHING = Precision(0.0, HIGHEST, HIGHEST)
 #: As in values.cu.
 _UNIT_BITS = 60
 _ADVICE = (
@@ -57,7 +64,7 @@ class CudaKernels(Kernels):
         return self._by_column(columns, columns.measured(families).get())
 
     def merge(self, a: Summary, b: Summary) -> Summary:
-        return self.combine([a, b], _EVERYTHING)
+        return self.combine([a, b], LOSSLESS)
 
     def totals(self, values: Ragged) -> Floats:
         if len(values.arrays) == 1:
@@ -74,8 +81,14 @@ class CudaKernels(Kernels):
         return keys.reshape(ranks.shape), missed.reshape(ranks.shape)
 
     @gpu_memory_advice(_ADVICE)
+    def slide(
+        self, summary: Summary, starts: Ints, ranks: Floats, points: Keys
+    ) -> tuple[Keys, Floats, Floats]:
+        return entries.slid(summary, starts, ranks, points)
+
+    @gpu_memory_advice(_ADVICE)
     def select(self, values: Ragged, ranks: Ragged) -> Keys:
-        return entries.query(counting.counted(self._columns(values), _EVERYTHING)[0], ranks)[0]
+        return entries.query(counting.counted(self._columns(values), LOSSLESS)[0], ranks)[0]
 
     @gpu_memory_advice(_ADVICE)
     def sort(self, values: Ragged) -> Ints:

@@ -183,3 +183,76 @@ KERNEL copy_segments(const i64* items, const i64* offsets, i64 n, const i64* sou
         out[targets[segment] + inside] = items[sources[segment] + inside];
     }
 }
+
+// What some entries add to `upto`, and to the `below` of what follows, as in core/src/windows.rs.
+struct Steps {
+    double upto, below;
+    __device__ Steps operator+(Steps other) const { return {upto + other.upto, below + other.below}; }
+    __device__ double both() const { return upto + below; }
+};
+
+// The steps of the leaves before `node`, or of the rest.
+__device__ Steps beside(const Steps* tree, i64 node, bool before) {
+    Steps sum = before ? Steps{0, 0} : tree[node];
+    for (; node > 1; node /= 2) {
+        if ((node & 1) == before) sum = sum + tree[node ^ 1];
+    }
+    return sum;
+}
+
+// Slide a window as in core/src/windows.rs, with one block for each of the `runs` of segments whose
+// windows overlap. `sorted` has each run's keys in order, and `places` where each entry stands there.
+// Each run has a tree among `nodes`, which are zeros.
+KERNEL slide(const i64* sorted, const double* below, const double* upto, const i64* offsets,
+             const i64* places, const i64* starts, const i64* runs, const i64* tree_offsets,
+             double* nodes, const double* ranks, i64 n_ranks, const i64* points, i64 n_points,
+             i64* found, double* missed, double* shares) {
+    const i64 first = runs[blockIdx.x], stop = runs[blockIdx.x + 1];
+    const i64 low = offsets[first], high = offsets[stop];
+    const i64 width = (tree_offsets[blockIdx.x + 1] - tree_offsets[blockIdx.x]) / 2;
+    const i64 shift = width - low;
+    Steps* const tree = (Steps*)nodes + tree_offsets[blockIdx.x];
+    const auto set = [=](i64 segment, bool enters) {
+        const i64 from = offsets[segment], to = offsets[segment + 1];
+        EACH(i, from, to) {
+            const double step = fmax(upto[i] - (i > from ? upto[i - 1] : 0), 0x1p-1022);
+            const double next = fmax((i + 1 < to ? below[i + 1] : upto[i]) - below[i], 0.0);
+            tree[places[i] + shift] = enters ? Steps{step, next} : Steps{0, 0};
+        }
+        __syncthreads();
+        for (int level = 1; width >> level; level++) {
+            // The first of the entries under a node sums it.
+            EACH(i, from, to) {
+                const i64 node = (places[i] + shift) >> level;
+                const bool leads = i == from || (places[i - 1] + shift) >> level != node;
+                if (leads) tree[node] = tree[2 * node] + tree[2 * node + 1];
+            }
+            __syncthreads();
+        }
+    };
+    for (i64 newest = first, oldest = first; newest < stop; newest++) {
+        while (oldest < starts[newest]) set(oldest++, false);
+        set(newest, true);
+        EACH(i, newest * n_ranks, (newest + 1) * n_ranks) {
+            found[i] = 0, missed[i] = 0;
+            if (tree[1].upto == 0) continue;
+            i64 node = 1;
+            for (double passed = 0; node < width;) {
+                const double left = tree[2 * node].both(), right = tree[2 * node + 1].both();
+                node *= 2;
+                if (left == 0 || (right > 0 && passed + left < 2 * ranks[i])) node++, passed += left;
+            }
+            const i64 key = found[i] = sorted[node - shift];
+            const double rank = fmin(ranks[i], tree[1].upto);
+            const Steps under = beside(tree, first_from(sorted, low, high, key) + shift, true);
+            const Steps on = beside(tree, first_above(sorted, low, high, key) + shift, true);
+            missed[i] = fmax(fmax(under.below - rank, rank - on.upto), 0.0);
+        }
+        EACH(i, newest * n_points, (newest + 1) * n_points) {
+            const i64 node = first_above(sorted, low, high, points[i]) + shift;
+            const double passed = beside(tree, node, true).both();
+            shares[i] = passed / (passed + beside(tree, node, false).both());
+        }
+        __syncthreads();
+    }
+}

@@ -73,6 +73,31 @@ def query(summary: Summary, ranks: Ragged) -> tuple[Keys, Floats]:
     return keys, missed.view(np.float64)
 
 
+def slid(
+    summary: Summary, starts: Ints, ranks: Floats, points: Keys
+) -> tuple[Keys, Floats, Floats]:
+    gpu, (keys, below, upto) = runtime.current(), summary.arrays
+    runs = np.append(np.flatnonzero(starts == np.arange(len(starts))), len(starts))
+    sizes, numbers = np.diff(summary.offsets[runs]), gpu.put(np.arange(summary.size))
+    # A tree has more leaves than entries, and a power of two of them.
+    trees = offsets_of(np.int64(2) << np.frexp(sizes)[1])
+    offsets, ends, *layout = gpu.put_together(
+        summary.offsets, summary.offsets[runs], starts, runs, trees
+    )
+    keys, order = sorted_segments(gpu.put(keys).copy(), numbers.copy(), ends, sizes.max(initial=0))
+    places = gpu.xp.empty(summary.size, np.int64)
+    places[order] = numbers
+    found = [gpu.xp.empty(ranks.shape, dtype) for dtype in (np.int64, np.float64)]
+    found.append(gpu.xp.empty(points.shape, np.float64))
+    given = keys, gpu.put(below), gpu.put(upto), offsets, places, *layout
+    asked = gpu.put(ranks, np.float64), ranks.shape[1], gpu.put(points), points.shape[1]
+    args = *given, gpu.xp.zeros(2 * int(trees[-1]), np.float64), *asked, *found
+    gpu.launch(
+        ENTRIES, "slide", len(sizes), runtime.threads_for(summary.size, len(starts)), 0, args
+    )
+    return found[0].get(), found[1].get(), found[2].get()
+
+
 def gathered(n_segments: int, parts: Sequence[tuple[Ints, Segments]]) -> Segments:
     gpu, first = runtime.current(), parts[0][1]
     lengths, moves = np.zeros(n_segments, np.int64), []

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from dask_strata.columns import types, widening
 from dask_strata.columns.blocks import Block, arrow_block, nearest_floats
+from dask_strata.columns.iso_times import iso_times
 from dask_strata.columns.ragged import Flags, Ints
 from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
 from dask_strata.sketches.backends import kernels_for
@@ -57,13 +58,10 @@ class GroupKey:
 
 
 def as_times(name: Hashable, array: pa.Array) -> pa.Array:
-    """Text may spell dates, as hive folders do."""
+    """Text may spell dates or times, as hive folders and logs do."""
     kind = widening.plain_type(array.type)
     if kind == widening.TEXT:
-        try:
-            return array.cast(kind).cast(pa.date32())
-        except pa.ArrowInvalid as error:
-            raise timeless(name, f"text ({str(error)[:200]})") from None
+        return iso_times(name, array.cast(kind))
     if types.family(types.of_arrow(kind)) not in ("timestamp", "date", types.NULL):
         raise timeless(name, kind)
     return array
@@ -71,7 +69,7 @@ def as_times(name: Hashable, array: pa.Array) -> pa.Array:
 
 def timeless(name: Hashable, kind: object) -> InvalidTypeError:
     return InvalidTypeError(
-        f"Column {name!r} is {kind}, but only timestamps and dates, or text such as 2024-01-31, "
+        f"Column {name!r} is {kind}, but only timestamps and dates, or ISO 8601 text, "
         "can be grouped by a frequency."
     )
 

@@ -13,7 +13,6 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 from pandas.tseries import offsets
 from pandas.tseries.frequencies import to_offset
 
@@ -21,9 +20,9 @@ from dask_strata.columns import types
 from dask_strata.columns.blocks import arrow_block
 from dask_strata.errors import InvalidValueError, listing
 
-_HOUR, _DAY = pd.Timedelta(hours=1), pd.Timedelta(days=1)
+_HOUR, DAY = pd.Timedelta(hours=1), pd.Timedelta(days=1)
 _FAR_DAYS, _LONGEST_HOP = 3650, 36_500
-_SOME_DAY = pd.Timestamp("2000-01-03").as_unit("s")
+SOME_DAY = pd.Timestamp("2000-01-03").as_unit("s")
 _UTC = ("+00:00", "Etc/UTC")
 
 
@@ -50,7 +49,7 @@ class Period:
         return cls(freq.freqstr, *sides, str(origin), shift.value)
 
     @property
-    def _step(self) -> pd.Timedelta | None:
+    def step(self) -> pd.Timedelta | None:
         """The length of a bucket, unless the calendar decides it."""
         freq = to_offset(self.freq)
         is_fixed = isinstance(freq, offsets.Tick) and not isinstance(freq, offsets.Day)
@@ -59,11 +58,11 @@ class Period:
     def needs_start(self, *, zoned: bool) -> bool:
         if self.start is not None:
             return False
-        if (step := self._step) is None:
+        if (step := self.step) is None:
             shifts = self.origin == "start" and isinstance(to_offset(self.freq), offsets.Tick)
             return shifts or (to_offset(self.freq).n > 1 and not self._has_own_origin)
         if self.origin == "start_day":
-            return bool((_HOUR if zoned else _DAY) % step)
+            return bool((_HOUR if zoned else DAY) % step)
         return self.origin == "start"
 
     @property
@@ -92,7 +91,7 @@ class Period:
             times = times.cast(pa.timestamp("s"))
         if times.null_count == len(times):
             return times
-        step = self._step
+        step = self.step
         kind, unit = times.type, types.step(f"duration[{times.type.unit}]")
         if step is not None and (step.value % unit or self.offset % unit):
             kind, unit = pa.timestamp("ns", kind.tz), 1
@@ -104,7 +103,7 @@ class Period:
         return pa.array(found, kind, mask=nulls)
 
     def _buckets(self, times: pa.Array, unit: int) -> Any:
-        step, ticks = self._step, _ticks(times)
+        step, ticks = self.step, ticks_of(times)
         ends = [ticks.argmin(), ticks.argmax()]
         with suppress(pd.errors.OutOfBoundsDatetime, OverflowError):
             found = (
@@ -123,32 +122,36 @@ class Period:
 
     def _origin(self, zone: Any) -> pd.Timestamp:
         """A time at which a bucket begins."""
-        first = _in_zone(pd.Timestamp(self.start or "1970-01-01"), zone)
+        first = in_zone(pd.Timestamp(self.start or "1970-01-01"), zone)
         named = {"start": first, "epoch": pd.Timestamp("1970-01-01")}
         named["start_day"] = first.tz_localize(None).normalize()
         origin = named[self.origin] if self.origin in named else pd.Timestamp(self.origin)
         shift = pd.Timedelta(self.offset)
         # Nanoseconds do not reach the year 1, which often stands for an unknown date.
-        return _in_zone(origin, zone) + (shift if self.offset % 1000 else shift.as_unit("us"))
+        return in_zone(origin, zone) + (shift if self.offset % 1000 else shift.as_unit("us"))
 
     def _by_step(self, times: pa.Array, step: int, unit: int) -> Any:
-        ticks = clock = _ticks(times)
+        ticks = clock = ticks_of(times)
         zone = times.type.tz
         if zone and self.origin == "start_day" and self.start is None:
             # Such buckets divide an hour, and follow the local clock.
-            clock, zone = _ticks(pc.local_timestamp(times)), None
+            clock, zone = local_ticks(times), None
         origin = self._origin(zone and times[0].as_py().tzinfo)
         past = (clock - _nanoseconds(origin) // unit % step - self.closed_right) % step
         return ticks - past - self.closed_right + step * self.label_right
 
+    def first_day(self, zone: Any, unit: int) -> tuple[pd.Timestamp, int]:
+        """The local time from which the calendar counts, and the ticks at which a day begins."""
+        if not isinstance(to_offset(self.freq), offsets.Tick):
+            return pd.Timestamp(self.start or "1970-01-01").tz_localize(None), 0
+        first = self._origin(zone).tz_localize(None)
+        return first, (first - first.normalize()).value // unit
+
     def _by_calendar(self, times: pa.Array, unit: int) -> Any:
         """pandas finds the buckets of the distinct midnights and days, on the local clock."""
         freq, zone = to_offset(self.freq), times.type.tz and times[0].as_py().tzinfo
-        first, shift = pd.Timestamp(self.start or "1970-01-01").tz_localize(None), 0
-        if isinstance(freq, offsets.Tick):
-            first = self._origin(zone).tz_localize(None)
-            shift = (first - first.normalize()).value // unit
-        days, rest = np.divmod(_ticks(pc.local_timestamp(times)) - shift, _DAY.value // unit)
+        first, shift = self.first_day(zone, unit)
+        days, rest = np.divmod(local_ticks(times) - shift, DAY.value // unit)
         codes, halves = pd.factorize(2 * days + (rest > 0), sort=True)
         moments = pd.DatetimeIndex((halves * 43_200).astype("M8[s]"))
         anchor = first.normalize().as_unit("s")
@@ -167,7 +170,7 @@ class Period:
         wall = pd.DatetimeIndex(
             (labels.asi8 * (10**9 // unit) + shift).astype(f"M8[{times.type.unit}]")
         )
-        return _in_zone(wall, zone).asi8[codes]
+        return in_zone(wall, zone).asi8[codes]
 
     def _moved_before(self, anchor: pd.Timestamp, limit: pd.Timestamp, freq: Any) -> pd.Timestamp:
         """A time that is whole buckets from `anchor`, and neither after `limit` nor long before."""
@@ -176,7 +179,7 @@ class Period:
         if not isinstance(freq, offsets.Tick):
             [anchor] = self._calendar_labels(pd.DatetimeIndex([anchor], dtype="M8[s]"), freq)
         # A bucket's usual length tells how many to step over. Half that many never go too far.
-        length = (_SOME_DAY + 8 * freq.base - _SOME_DAY).days / 8 * freq.n
+        length = (SOME_DAY + 8 * freq.base - SOME_DAY).days / 8 * freq.n
         while not 0 <= (days := (limit - anchor).days) <= 4 * length:
             # pandas cannot add more than 292 years at once.
             steps = max(int(min(abs(days) / 2, _LONGEST_HOP) / length), 1)
@@ -208,15 +211,26 @@ def _is_named(freq: Any) -> bool:
         return False
 
 
-def _ticks(times: pa.Array) -> Any:
+def ticks_of(times: pa.Array) -> Any:
     return times.view(pa.int64()).to_numpy()
+
+
+def local_ticks(times: pa.Array) -> Any:
+    """As the clock of their zone shows them, by pandas' rules. Arrow's may be another release."""
+    ticks, second = ticks_of(times), 10**9 // types.step(f"duration[{times.type.unit}]")
+    if not times.type.tz or times.type.tz in ("UTC", *_UTC):
+        return ticks
+    codes, minutes = pd.factorize(ticks // (60 * second))
+    moments = pd.DatetimeIndex((minutes * 60).view("M8[s]")).tz_localize("UTC")
+    wall = moments.tz_convert(times[0].as_py().tzinfo).tz_localize(None)
+    return ticks + ((wall.asi8 - moments.asi8) * second)[codes]
 
 
 def _nanoseconds(moment: pd.Timestamp) -> int:
     return int(moment.asm8.view(np.int64)) * types.step(f"duration[{moment.unit}]")
 
 
-def _in_zone(moments: Any, zone: Any) -> Any:
+def in_zone(moments: Any, zone: Any) -> Any:
     """A time that a change of the clocks skips or repeats is the first one that there is."""
     if moments.tz is not None:
         return moments.tz_convert(zone) if zone else moments.tz_localize(None)

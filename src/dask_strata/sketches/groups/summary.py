@@ -186,8 +186,8 @@ class GroupSummary:
 
     def quantiles(self, q: Floats) -> tuple[Keys, Floats]:
         """Segments by quantiles: the keys, and their proven errors."""
-        check_answers(self.n_groups, len(self.names), len(q))
-        shape, lengths = (len(self.values), len(q)), self.values.lengths[:, None]
+        check_answers(self.n_groups, len(self.names), q.shape[-1])
+        shape, lengths = (len(self.values), q.shape[-1]), self.values.lengths[:, None]
         keys, errors = np.zeros(shape, np.int64), np.zeros(shape)
         if self.entries is not None:
             keys, errors = self._counted.quantiles(q)
