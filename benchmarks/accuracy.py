@@ -1,13 +1,16 @@
 """Test accuracy with default settings and a time limit, beside the usual peers of each task.
 
     python benchmarks/accuracy.py [TASK ...] [--seconds 40] [--seeds 0 1 2] [--workers 2]
-        [--only ours|peers]
+        [--only ours|peers] [--epochs N] [--data DIR]
 
 A task is a folder with train.parquet and test.parquet, whose target is `label`. We fit from the
 training rows cut into 12 Parquet files in their own order, on one-thread workers, and the limit
 covers all of `fit`. `pbmc` is fitted on the cells' panels a and b, and tested on c. Tables are
 compared with XGBoost, which gets the same seconds on two threads with its data already in memory,
-and with one nearest neighbour. Text and cells are compared with linear models.
+and with one nearest neighbour. Text, vectors and cells are compared with linear models.
+
+`clinc-vectors` has the sentences of `clinc` as embeddings by all-MiniLM-L6-v2. Its first run makes
+them in the folder `--data`, which takes huggingface_hub, tokenizers and onnxruntime.
 """
 
 import argparse
@@ -20,11 +23,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from distributed import Client, LocalCluster
+from sentence_vectors import embedded
 
 import dask_strata as ds
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
-TASKS = ["regions", "letter", "adult", "krkopt", "clinc", "pbmc"]
+TASKS = ["regions", "letter", "adult", "krkopt", "clinc", "clinc-vectors", "pbmc"]
 PANELS = [DATA / "cells" / "panels" / f"{name}.h5ad" for name in "abc"]
 
 
@@ -43,8 +47,9 @@ def as_files(frame):
         yield folder
 
 
-def ours(task, seconds, seed):
-    model = ds.ShardedClassifier(time_limit=seconds, random_state=seed)
+def ours(task, seconds, seed, epochs=None):
+    limit = None if epochs else seconds
+    model = ds.ShardedClassifier(time_limit=limit, max_epochs=epochs, random_state=seed)
     if task == "pbmc":
         accuracy = model.fit(PANELS[:2], "cell_type").score(PANELS[2], "cell_type")
     else:
@@ -67,6 +72,8 @@ def peers(task, seconds):
         yield "logistic regression", f"{100 * logistic_regression():.2f}"
     elif "text" in read(task)[0]:
         yield "linear SVM", f"{100 * linear_svm(task):.2f}"
+    elif "vector" in read(task)[0]:
+        yield "tuned logistic regression", f"{100 * tuned_logistic_regression(task):.2f}"
     else:
         yield "XGBoost", xgboost_on_time(task, seconds)
         yield "one nearest neighbour", f"{100 * nearest_neighbour(task):.2f}"
@@ -80,6 +87,17 @@ def logistic_regression():
     both = anndata.concat(known, join="outer")[:, third.var_names]
     model = LogisticRegression(max_iter=300).fit(both.X, both.obs.cell_type)
     return model.score(third.X, third.obs.cell_type)
+
+
+def tuned_logistic_regression(task):
+    """A held-out tenth chooses the penalty, and then it is fitted on all rows."""
+    from sklearn.linear_model import LogisticRegression
+
+    (x, y), test = ((np.stack(part["vector"]), part["label"]) for part in read(task))
+    inner = np.random.default_rng(0).random(len(x)) < 0.9
+    models = [LogisticRegression(C=c, max_iter=300) for c in (1, 3, 10, 30, 100, 300)]
+    best = max(models, key=lambda model: model.fit(x[inner], y[inner]).score(x[~inner], y[~inner]))
+    return best.fit(x, y).score(*test)
 
 
 def linear_svm(task):
@@ -169,16 +187,22 @@ def arguments(description, tasks):
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--only", choices=["ours", "peers"])
-    return parser.parse_args()
+    return parser
 
 
 def main():
-    options = arguments(__doc__, TASKS)
+    parser = arguments(__doc__, TASKS)
+    parser.add_argument("--epochs", type=int, help="in place of the time limit")
+    parser.add_argument("--data", type=Path, default=Path(tempfile.gettempdir()))
+    options = parser.parse_args()
     for task in options.tasks:
         print(task, flush=True)
+        if task == "clinc-vectors":
+            task = embedded(DATA / "tasks" / "clinc", options.data.absolute() / task)
         if options.only != "peers":
             with workers(options.workers):
-                found = 100 * np.array([ours(task, options.seconds, s) for s in options.seeds])
+                runs = [ours(task, options.seconds, s, options.epochs) for s in options.seeds]
+            found = 100 * np.array(runs)
             print(f"  dask-strata: {found.mean():.2f} ({found.min():.2f} to {found.max():.2f})")
         for name, result in peers(task, options.seconds) if options.only != "ours" else ():
             print(f"  {name}: {result}", flush=True)

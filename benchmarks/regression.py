@@ -63,7 +63,7 @@ def show(title, values):
 
 
 def main():
-    options = arguments(__doc__, ["houses", "pol"])
+    options = arguments(__doc__, ["houses", "pol"]).parse_args()
     for task in options.tasks:
         print(task, flush=True)
         (train, test), found = read(task), []

@@ -21,7 +21,7 @@ from dask.task_spec import List, TaskRef
 from dask.tokenize import tokenize
 
 from dask_strata.device import gpu_memory_advice, on_gpu
-from dask_strata.errors import InvalidValueError
+from dask_strata.errors import InvalidValueError, RowError
 from dask_strata.graphs import run
 from dask_strata.graphs.layers import Layer, constant, literal, stack
 from dask_strata.index.row_features import RowFeatureIndex, narrowed
@@ -67,7 +67,20 @@ class Pass:
             partition = partition if start is None else partition.numbered(start)
             for offset, (name, column) in enumerate(zip(self.attached, values, strict=True)):
                 partition = partition.with_column(len(self.wanted.schema) + offset, name, column)
-            return self.function(partition, *self.args)
+            try:
+                return self.function(partition, *self.args)
+            except RowError as error:
+                message, row = error.args
+                raise InvalidValueError(f"{message}, in {_place(piece, partition, row)}.") from None
+
+
+def _place(piece: Piece, partition: Partition, row: int) -> str:
+    """A row's file, or else its label in the index."""
+    before = 0
+    for name, part in piece.by_file(str):
+        if name is not None and row < (before := before + sum(n for _, n in part.rows_by_span())):
+            return f"a row of {name}"
+    return f"the row {partition.table.index[row]} of partition {partition.number}"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

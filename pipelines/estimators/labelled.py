@@ -1,7 +1,8 @@
-"""A learner's arguments as feeds, with features matched by name. No rows are read here."""
+"""A learner's arguments as feeds, with features matched by name."""
 
 import warnings
 from collections.abc import Hashable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from dask_strata import checks
 from dask_strata.device import on_gpu
 from dask_strata.errors import InvalidValueError, UnknownColumnError, listing
 from dask_strata.graphs.io.feeds import Feed
+from dask_strata.graphs.peeking import vector_lengths
 from dask_strata.graphs.training.passes import Labelled
 from dask_strata.learning.data.features import Features
 from dask_strata.pipelines.dataset import feed_for, is_paths, open_dataset
@@ -30,7 +32,8 @@ def training_data(
     names = feature_names(feed, roles)
     sample = feed.example if feed.source and hasattr(feed.example, "columns") else None
     schema = feed.schema.take(feed.schema.positions(names))
-    features = Features.of(schema, _lacked_by_some(feed, names), _width(feed), sample)
+    measure = partial(vector_lengths, feed)
+    features = Features.of(schema, _lacked_by_some(feed, names), _width(feed), sample, measure)
     if text_columns is not None:
         features = features.with_text(as_names(text_columns))
     feed, positions = arrange(feed, names, roles)

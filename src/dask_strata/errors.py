@@ -42,6 +42,10 @@ class InvalidValueError(StrataError, ValueError):
     """A setting, a value in the data, or a file's content is not usable."""
 
 
+class RowError(InvalidValueError):
+    """A message without its end, and a row of a partition. Whoever read it says where that lies."""
+
+
 class ReplacedError(InvalidValueError):
     """Something else was saved in the place of a stored thing that was being read."""
 

@@ -36,8 +36,8 @@ class Bags(NamedTuple):
 class Minibatch(NamedTuple):
     """Rows on the device.
 
-    ``cells`` holds each row's ranks, categories, label and weight in one int32 matrix, so that
-    handing a batch to a CUDA graph is a single copy.
+    ``cells`` holds each row's ranks, categories, vectors, label and weight in one int32 matrix, so
+    that handing a batch to a CUDA graph is a single copy.
     """
 
     cells: Tensor
@@ -82,7 +82,7 @@ def epoch_batches(
     opened = _opened(buckets, seed, skip=first_step * n_rows // layout.steps)
     kind = _ShuffledOnDevice if _shuffles(device) and nothing.entries is None else _Shuffled
     stream = kind(opened, nothing, device)
-    row_cells = nothing.ranks.shape[1] + nothing.categories.shape[1] + 2
+    row_cells = sum(array.shape[1] for array in _inputs(nothing)) + 2
     row_cells += 0 if nothing.entries is None else 1024
     slab_steps = max(1, min(64, _SLAB_CELLS // (layout.slots * row_cells)))
     slots = torch.arange(layout.slots, device=device)
@@ -152,12 +152,17 @@ class _ShuffledOnDevice:
         return taken, None
 
 
+def _inputs(rows: Rows) -> list[NDArray[Any]]:
+    return [rows.ranks, rows.categories, *([] if rows.vectors is None else [rows.vectors])]
+
+
 def _cells(rows: Rows, device: torch.device) -> Tensor:
-    n_numeric = rows.ranks.shape[1]
-    size = len(rows), n_numeric + rows.categories.shape[1] + 2
+    inputs, start = _inputs(rows), 0
+    size = len(rows), sum(array.shape[1] for array in inputs) + 2
     cells = torch.empty(size, dtype=torch.int32, device=device)
-    cells[:, :n_numeric] = _upload(rows.ranks, device)
-    cells[:, n_numeric:-2] = _upload(rows.categories, device)
+    for array in inputs:
+        cells[:, start : start + array.shape[1]] = _upload(array, device)
+        start += array.shape[1]
     batch = Minibatch(cells, None)
     for column, given, usual in (batch.labels, rows.labels, 0), (batch.weights, rows.weights, 1):
         if given is None:

@@ -11,11 +11,12 @@ from scipy.sparse import csr_array, hstack
 
 from dask_strata.columns import types
 from dask_strata.device import array_module, to_host
-from dask_strata.learning.data import vocabulary
-from dask_strata.learning.data.features import CATEGORICAL, TEXT, FeatureLayout, Features
+from dask_strata.learning.data import vectors, vocabulary
+from dask_strata.learning.data.features import CATEGORICAL, TEXT, VECTOR, FeatureLayout, Features
 from dask_strata.learning.data.rows import FEW_COLUMNS, MISSING_RANK, TOP_RANK, Rows, Shape
 from dask_strata.learning.data.target import TargetBins, read_target
 from dask_strata.learning.data.text import Terms
+from dask_strata.learning.data.vectors import VectorScale
 from dask_strata.partition import Partition
 from dask_strata.sketches.transforms.scale import RankScale
 
@@ -35,6 +36,7 @@ class Encoder:
     terms: tuple[Terms, ...] = ()
     #: A regressor's bins, whose numbers are its classes.
     target: TargetBins | None = None
+    vector_scales: tuple[VectorScale, ...] = ()
 
     @property
     def shape(self) -> Shape:
@@ -46,6 +48,7 @@ class Encoder:
             bin_means=tuple(self.target.means.tolist()) if self.target else (),
             bin_shares=tuple(self.target.shares.tolist()) if self.target else (),
             knot_values=self._knot_values(),
+            vectors=tuple(own.n_codes for own in self.vector_scales),
         )
 
     def _knot_values(self) -> NDArray[np.float64] | None:
@@ -63,13 +66,13 @@ class Encoder:
     def encode(self, partition: Partition, layout: FeatureLayout) -> Rows:
         """The partition's rows. If the layout has a label, only those rows that have one."""
         inputs = self._ranks(partition, layout), self._categories(partition, layout)
-        entries = self._entries(partition, layout)
+        entries, codes = self._entries(partition, layout), self._vectors(partition, layout)
         if layout.label is None:
-            return Rows(*inputs, entries)
+            return Rows(*inputs, entries, vectors=codes)
         labels, labelled = self._labels(partition, layout)
         weights = layout.weights(partition)
         narrow = None if weights is None else weights.astype(np.float32)
-        rows = Rows(*inputs, entries, labels, narrow)
+        rows = Rows(*inputs, entries, labels, narrow, codes)
         return rows if labelled.all() else rows.take(np.flatnonzero(labelled))
 
     def _labels(
@@ -105,6 +108,12 @@ class Encoder:
             encoded[:, place] = np.append(known, MISSING)[codes]
         return encoded
 
+    def _vectors(self, partition: Partition, layout: FeatureLayout) -> NDArray[np.int16] | None:
+        if not (scales := self.vector_scales):
+            return None
+        names = self.features.of_kind(VECTOR)
+        return vectors.encode(partition, layout.vectors(len(names)), names, scales)
+
     def _entries(self, partition: Partition, layout: FeatureLayout) -> csr_array | None:
         blocks = [self._sparse(partition, layout)] if len(self.sparse_units) else []
         if self.terms:
@@ -134,6 +143,10 @@ class Encoder:
             **bins,
             **{f"levels.{i}": vocabulary.to_table(own) for i, own in enumerate(self.categories)},
             **{f"terms.{i}": own.to_table() for i, own in enumerate(self.terms)},
+            **{
+                f"vector.{i}": np.stack([own.centres, own.gains])
+                for i, own in enumerate(self.vector_scales)
+            },
             "sparse_units": self.sparse_units,
             "labels": vocabulary.to_table(self.classes),
         }
@@ -152,4 +165,7 @@ class Encoder:
             vocabulary.from_table(parts["labels"]),
             tuple(Terms.from_table(parts[f"terms.{i}"]) for i in range(n_texts)),
             target=TargetBins.unpack(meta, parts),
+            vector_scales=tuple(
+                VectorScale(*parts[f"vector.{i}"]) for i in range(len(features.lengths))
+            ),
         )

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -17,11 +17,11 @@ from dask_strata.columns import types
 from dask_strata.columns.blocks import column_block
 from dask_strata.device import to_host
 from dask_strata.errors import InvalidTypeError, InvalidValueError, UnknownColumnError, listing
-from dask_strata.learning.data import text, vocabulary
+from dask_strata.learning.data import text, vectors, vocabulary
 from dask_strata.partition import Partition, Positions, Schema, is_sparse, name_index
 from dask_strata.sketches.leaf import read_weights
 
-NUMERIC, CATEGORICAL, SPARSE, TEXT = range(4)
+NUMERIC, CATEGORICAL, SPARSE, TEXT, VECTOR = range(5)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +34,8 @@ class Features:
     optional: NDArray[np.bool_]
     #: If they come from an array, whose columns have no names but their numbers, its width.
     width: int | None
+    #: For each vector, its number of elements.
+    lengths: tuple[int, ...] = ()
 
     @classmethod
     def of(
@@ -42,23 +44,35 @@ class Features:
         optional: NDArray[np.bool_],
         width: int | None,
         sample: pd.DataFrame | None,
+        measure: Callable[[pd.Index], Mapping[Hashable, int]],
     ) -> Self:
-        """Columns of objects are categorical, unless a `sample` shows numbers or times in them."""
+        """Columns of objects are categorical, unless a `sample` shows numbers or times in them.
+
+        Of some columns, `measure` gives the lengths of those that it finds vectors in.
+        """
         if not len(schema):
             raise InvalidValueError("The data has no columns to learn from, besides the label.")
         unusable = schema.names[[_is_unusable(dtype) for dtype in schema.dtypes]]
         if len(unusable):
             raise InvalidTypeError(
-                f"Column {listing(unusable)} holds nested or complex values. Leave it out with "
+                f"Column {listing(unusable)} holds nested or complex values, and of those only "
+                "lists of numbers can be learnt from. Leave it out with "
                 "open_dataset(data, columns=...), or flatten it."
             )
         found = types.of_dtypes(schema.dtypes)
-        if sample is not None:
-            for i in np.flatnonzero(found == types.NULL):
-                found[i] = column_block(sample[schema.names[i]]).type
+        typed = np.array([*map(vectors.is_vector_dtype, schema.dtypes)])
+        unsure = typed | (found == types.NULL)
+        for i in np.flatnonzero(found == types.NULL) if sample is not None else ():
+            column = sample[schema.names[i]]  # type: ignore[index]
+            found[i], unsure[i] = column_block(column).type, vectors.may_hold_vectors(column)
+        lengths = measure(schema.names[unsure])
         kinds = np.where(np.isin(found, [types.NULL, types.OTHER]), CATEGORICAL, NUMERIC)
         kinds[schema.in_matrix & schema.sparse] = SPARSE
-        return cls(schema.names, kinds.astype(np.int8), optional, width)
+        kinds[typed | schema.names.isin(list(lengths))] = VECTOR
+        own = {name: lengths.get(name, 0) for name in schema.names[kinds == VECTOR]}
+        for name, length in own.items():
+            vectors.check_length(name, length)
+        return cls(schema.names, kinds.astype(np.int8), optional, width, tuple(own.values()))
 
     def with_text(self, names: pd.Index) -> Self:
         """These features, of which the named ones are read as text."""
@@ -82,7 +96,7 @@ class Features:
     ) -> "FeatureLayout":
         """The layout of a feed that begins with the `present` features, and has these `roles`."""
         places = np.empty(len(self.names), np.int64)
-        for kind in (NUMERIC, CATEGORICAL, SPARSE, TEXT):
+        for kind in (NUMERIC, CATEGORICAL, SPARSE, TEXT, VECTOR):
             places[self.kinds == kind] = np.arange(np.count_nonzero(self.kinds == kind))
         kinds, own = np.full(len(schema), -1, np.int8), np.zeros(len(schema), np.int64)
         kinds[: len(present)], own[: len(present)] = self.kinds[present], places[present]
@@ -96,23 +110,25 @@ class Features:
             "kinds": self.kinds.tolist(),
             "optional": self.optional.tolist(),
             "width": self.width,
+            "lengths": list(self.lengths),
         }
 
     @classmethod
     def unpack(cls, meta: Mapping[str, Any]) -> Self:
         names = name_index(storage.names_from_json(meta["names"]))
-        return cls(
-            names, np.array(meta["kinds"], np.int8), np.array(meta["optional"]), meta["width"]
-        )
+        kinds, optional = np.array(meta["kinds"], np.int8), np.array(meta["optional"])
+        return cls(names, kinds, optional, meta["width"], tuple(meta["lengths"]))
 
     def digest(self) -> str:
-        described = json.dumps([storage.names_to_json(self.names), self.kinds.tolist()])
+        described = json.dumps(
+            [storage.names_to_json(self.names), self.kinds.tolist(), *self.lengths]
+        )
         return hashlib.sha256(described.encode()).hexdigest()
 
 
 def _is_unusable(dtype: Any) -> bool:
     nested = isinstance(dtype, pd.ArrowDtype) and pa.types.is_nested(dtype.pyarrow_dtype)
-    return bool(nested or dtype.kind == "c")
+    return bool((nested and not vectors.is_vector_dtype(dtype)) or dtype.kind == "c")
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,6 +168,11 @@ class FeatureLayout:
             if (column := partition.column(int(position))) is not None:
                 place = int(self.places[position])
                 yield place, vocabulary.factorize(column, names[place])
+
+    def vectors(self, count: int) -> list[int | None]:
+        """The position of each vector, or None if the feed lacks it."""
+        found = {self.places[at]: int(at) for at in np.flatnonzero(self.kinds == VECTOR)}
+        return [*map(found.get, range(count))]
 
     def texts(self, partition: Partition, names: pd.Index) -> list[Any]:
         """For each text feature, how often each row has each hashed term, as CSR."""

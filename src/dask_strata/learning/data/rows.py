@@ -16,6 +16,12 @@ TOP_RANK = 65534
 MISSING_RANK = 65535
 """The code of a missing numeric value."""
 
+VECTOR_UNIT = 1024
+"""The code of a vector's element that lies one standard deviation above its mean."""
+
+TOP_VECTOR_CODE = 16 * VECTOR_UNIT
+"""Elements that lie further out, on either side, count as lying here."""
+
 FEW_COLUMNS = 5
 """So few numeric columns may be coordinates, with fine borders between the classes."""
 
@@ -41,6 +47,8 @@ class Shape:
         If the classes are the bins of a numeric target, each one's mean and share of the weight.
     knot_values
         With at most ``FEW_COLUMNS`` numeric columns, their values at even steps of the code.
+    vectors
+        For each vector, how many codes it has.
     """
 
     n_classes: int
@@ -50,6 +58,7 @@ class Shape:
     bin_means: tuple[float, ...] = ()
     bin_shares: tuple[float, ...] = ()
     knot_values: NDArray[np.float64] | None = field(default=None, compare=False)
+    vectors: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -71,6 +80,8 @@ class Rows:
         Class numbers, or None for rows that are only to be predicted.
     weights
         Finite and not negative, at any scale. None means 1 for every row.
+    vectors
+        Rows x the codes of all vectors, or None exactly when ``Shape.vectors`` is empty.
     """
 
     ranks: NDArray[np.uint16]
@@ -78,6 +89,7 @@ class Rows:
     entries: csr_array | None = None
     labels: NDArray[np.int32] | None = None
     weights: NDArray[np.float32] | None = None
+    vectors: NDArray[np.int16] | None = None
 
     def __len__(self) -> int:
         return len(self.ranks)
@@ -85,7 +97,7 @@ class Rows:
     @property
     def nbytes(self) -> int:
         """The memory that the arrays take."""
-        arrays: list[Any] = [self.ranks, self.categories, self.labels, self.weights]
+        arrays: list[Any] = [self.ranks, self.categories, self.labels, self.weights, self.vectors]
         if self.entries is not None:
             arrays += [self.entries.indptr, self.entries.indices, self.entries.data]
         return sum(array.nbytes for array in arrays if array is not None)
@@ -98,6 +110,7 @@ class Rows:
             None if self.entries is None else self.entries[rows],
             None if self.labels is None else self.labels[rows],
             None if self.weights is None else self.weights[rows],
+            None if self.vectors is None else self.vectors.take(rows, axis=0),
         )
 
     @staticmethod
@@ -107,6 +120,7 @@ class Rows:
             np.zeros((0, len(shape.knots)), np.uint16),
             np.zeros((0, len(shape.n_codes)), np.int32),
             csr_array((0, shape.n_sparse), dtype=np.float32) if shape.n_sparse else None,
+            vectors=np.zeros((0, sum(shape.vectors)), np.int16) if shape.vectors else None,
         )
 
     @staticmethod
@@ -115,12 +129,14 @@ class Rows:
         entries = [part.entries for part in parts if part.entries is not None]
         labels = [part.labels for part in parts if part.labels is not None]
         weights = [part.weights for part in parts if part.weights is not None]
+        vectors = [part.vectors for part in parts if part.vectors is not None]
         return Rows(
             np.concatenate([part.ranks for part in parts]),
             np.concatenate([part.categories for part in parts]),
             vstack(entries, format="csr") if entries else None,
             np.concatenate(labels) if labels else None,
             np.concatenate(weights) if weights else None,
+            np.concatenate(vectors) if vectors else None,
         )
 
 

@@ -24,11 +24,13 @@ from dask_strata.learning.data.features import (
     NUMERIC,
     SPARSE,
     TEXT,
+    VECTOR,
     FeatureLayout,
     Features,
 )
 from dask_strata.learning.data.labels import LabelSurvey
 from dask_strata.learning.data.target import TargetBins
+from dask_strata.learning.data.vectors import Moments, VectorScale, check_not_printed
 from dask_strata.learning.data.vocabulary import MOST_COUNTED, ValueCounts
 from dask_strata.partition import Partition, is_sparse
 from dask_strata.sketches import merging
@@ -63,12 +65,14 @@ class DataSurvey:
     #: For each text feature, the rows that have each term. And how many terms all rows have.
     terms: list[ValueCounts]
     n_terms: int
+    vectors: list[Moments]
 
     def __sizeof__(self) -> int:
         values = sum(
             len(counts.rows) for counts in (self.labels.counts, *self.categories, *self.terms)
         )
-        return sys.getsizeof(self.summary) + self.sparse.nbytes + _OBJECT_BYTES * values
+        arrays = self.sparse.nbytes + sum(3 * own.mean.nbytes for own in self.vectors)
+        return sys.getsizeof(self.summary) + arrays + _OBJECT_BYTES * values
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +120,12 @@ def survey(
     weights = layout.weights(partition)
     labels, usable, order = LabelSurvey.of(partition, layout, weights, turn)
 
-    size = _nbytes(partition)
+    names = features.of_kind(VECTOR)
+    columns = zip(layout.vectors(len(names)), names, features.lengths, strict=True)
+    moments = [Moments.of(partition, *column) for column in columns]
+    # pandas does not count what its objects hold.
+    elements = 0 if partition.is_arrow else partition.n_rows * sum(features.lengths)
+    size = _nbytes(partition) + 8 * elements
     # Hashing text is slow for its size, and is no warm-up.
     hashing = time.monotonic()
     texts = layout.texts(partition, features.of_kind(TEXT))
@@ -128,7 +137,7 @@ def survey(
         1.0 if weights is None else float(weights.max(initial=0)),
         {partition.number: zlib.crc32(order.data)}, size <= keep_bytes,
         max(time.monotonic() - began - size / _BYTES_A_SECOND, 0.0),
-        terms, sum(counts.nnz for counts in texts),
+        terms, sum(counts.nnz for counts in texts), moments,
     )  # fmt: skip
     return found, Kept(partition, size) if found.kept else None
 
@@ -169,6 +178,7 @@ def combine(parts: Sequence[DataSurvey]) -> DataSurvey:
         max(part.warm_up for part in parts),
         _commonest([part.terms for part in parts]),
         sum(part.n_terms for part in parts),
+        [sum(own[1:], own[0]) for own in zip(*(part.vectors for part in parts), strict=True)],
     )
 
 
@@ -193,6 +203,8 @@ def finish(
             f"There is nothing to learn from: of the {read:,} rows read, none has a label and a "
             "weight above zero."
         )
+    for name, counts in zip(features.of_kind(CATEGORICAL), whole.categories, strict=True):
+        check_not_printed(name, counts)
     non_zeros, logs = whole.sparse
     labels = whole.labels.sorted()
     target = (
@@ -209,9 +221,11 @@ def finish(
         classes,
         tuple(text.Terms.of(counts, read) for counts in whole.terms),
         target=target,
+        vector_scales=tuple(map(VectorScale.of, whole.vectors)),
     )
     free_text = features.of_kind(CATEGORICAL)[[*map(text.is_free_text, whole.categories)]]
     row_bytes = 2 * len(whole.summary.names) + 4 * len(whole.categories) + 8 + 8 * bool(len(logs))
+    row_bytes += 2 * sum(own.n_codes for own in encoder.vector_scales)
     n_entries = int(non_zeros.sum()) + whole.n_terms
     census = Census(
         read, read - int(labels.counts.rows.sum()), whole.rows, labels,

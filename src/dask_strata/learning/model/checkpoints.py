@@ -22,7 +22,7 @@ from dask_strata.learning.model import migrations, stored
 from dask_strata.learning.model.snapshot import TRAINING, Snapshot
 
 KIND = "classifier checkpoint"
-VERSION = 4
+VERSION = 5
 _MODEL = "model"
 _CHECKPOINT = re.compile(r"checkpoint-([0-9a-f]{16})-(\d+)")
 _ELIGIBLE, _HOMES, _GROUPS, _CHECKSUMS = (

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from dask_strata.learning.model.scoring import Scorer
 
 KIND = "classifier"
-VERSION = 3
+VERSION = 4
 #: Stored class weights of more than this stay where they are, and are read a block at a time.
 GATHER_BYTES = 2**26
 

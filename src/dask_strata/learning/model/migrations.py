@@ -1,4 +1,4 @@
-"""Stored models and checkpoints of version 1, as the present versions. Nothing else knows of it."""
+"""Stored models and checkpoints of earlier versions, as the present ones. Only this knows them."""
 
 import hashlib
 import logging
@@ -21,14 +21,23 @@ _FACTS = {
 
 
 def model(found: Stored) -> Stored:
-    if found.version > 1:
-        return found
-    return replace(found, meta={**found.meta, "network": _completed(found.meta["network"])})
+    if found.version == 1:
+        found = replace(found, meta={**found.meta, "network": _completed(found.meta["network"])})
+    return _without_vectors(found) if found.version < 4 else found
 
 
 def checkpoint(found: Stored) -> Stored:
-    if found.version > 1:
-        return found
+    found = _first_checkpoint(found) if found.version == 1 else found
+    return _without_vectors(found) if found.version < 5 else found
+
+
+def _without_vectors(found: Stored) -> Stored:
+    network, features = found.meta["network"], {**found.meta["features"], "lengths": []}
+    network = {**network, "shape": {**network["shape"], "vectors": []}}
+    return replace(found, meta={**found.meta, "network": network, "features": features})
+
+
+def _first_checkpoint(found: Stored) -> Stored:
     logger.warning(
         "The checkpoint does not say which rows it held out. Unless random_state is set, and the "
         "partitions and validation are as before, some that are held out were trained on."

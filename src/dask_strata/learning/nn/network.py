@@ -1,37 +1,46 @@
 """The body of the network: encoded rows in, one embedding a row out.
 
 A numeric column is a learned piecewise-linear curve through a table, and a categorical column is a
-row of a table. Sparse entries add rows of a table to the first layer, and to the embedding itself,
-which gives them a linear path to the classes. The network holds no weights itself, so the same one
-serves the trained weights, their average and the best so far.
+row of a table. Sparse entries and vectors go through linear maps to the first layer, and to the
+embedding itself, which gives them a linear path to the classes. The network holds no weights
+itself, so the same one serves the trained weights, their average and the best so far.
 
 With five numeric columns or fewer, the fine-grained ones also get sine and cosine waves. The hidden
 layers have LayerNorm and SiLU. `train/recipe.py` chooses the sizes and the dropout.
+`export/network.py` has each part again, for ONNX.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from dask_strata.learning.data.batches import Minibatch
-from dask_strata.learning.data.rows import MISSING_RANK, TOP_RANK, Shape
+from dask_strata.learning.data.rows import MISSING_RANK, TOP_RANK, VECTOR_UNIT, Shape
 from dask_strata.learning.train.recipe import Architecture
 
 Weights = Mapping[str, Tensor]
 
 _FINE_KNOTS = 128
+_VECTOR_NORM = 3.0
 
 
 def member_name(member: int, name: str) -> str:
     """Return what an ensemble calls one member's array."""
     return f"member{member}.{name}" if member else name
+
+
+class Shares(NamedTuple):
+    """What multiplies the linear maps on their way into the layers, and the layers' result."""
+
+    mapped: float
+    deep: float
 
 
 class Network:
@@ -43,6 +52,14 @@ class Network:
         The shape of each array of weights, by name.
     width
         The length of an embedding. An ensemble's is its members', side by side.
+    bins, first_edges
+        For each numeric column, the pieces of its curve, and where that begins in `curves`.
+    fine, frequencies
+        The numeric columns that get waves, and the waves' angles for each step of a rank.
+    first_codes
+        Where each categorical column begins in the table ``categories``.
+    vector_scales
+        What each vector's codes are multiplied by, so that any length is learnt at one pace.
     """
 
     def __init__(self, shape: Shape, architecture: Architecture, device: torch.device) -> None:
@@ -56,20 +73,25 @@ class Network:
             for name, size in self._own_sizes.items()
         }
         self.width = architecture.members * architecture.embedding
-        self._fine = fine.to(device)
-        self._bins = (knots - 1).clamp(1, architecture.bins).float().to(device)
+        self.fine = fine.to(device)
+        self.bins = (knots - 1).clamp(1, architecture.bins).float().to(device)
         cycles = torch.logspace(0, math.log10(architecture.top_cycles), architecture.waves)
-        self._frequencies = (2 * math.pi / TOP_RANK * cycles).to(device)
+        self.frequencies = (2 * math.pi / TOP_RANK * cycles).to(device)
         edges = torch.arange(architecture.bins + 1, device=device)
-        self._ramps = (3 * (edges / self._bins[:, None] - 0.5))[:, :, None]
-        self._step_scales = self._bins.rsqrt()[:, None, None]
-        self._first_edges = torch.arange(len(knots), device=device) * (architecture.bins + 2)
-        self._first_codes = torch.tensor((0, *shape.n_codes)).cumsum(0)[:-1].to(device)
+        self._ramps = (3 * (edges / self.bins[:, None] - 0.5))[:, :, None]
+        self._step_scales = self.bins.rsqrt()[:, None, None]
+        self.first_edges = torch.arange(len(knots), device=device) * (architecture.bins + 2)
+        self.first_codes = torch.tensor((0, *shape.n_codes)).cumsum(0)[:-1].to(device)
+        self.vector_scales = [_VECTOR_NORM / math.sqrt(n) / VECTOR_UNIT for n in shape.vectors]
+        # The layers must still serve any other columns in full, so then their input is damped.
+        share = architecture.deep_share or 1.0
+        self.shares = Shares(share, 1.0) if shape.knots or shape.n_codes else Shares(1.0, share)
 
     def pack(self) -> dict[str, Any]:
         """Return what ``unpack`` needs, as JSON values."""
         shape = self.shape
         lists = {"knots": [*map(int, shape.knots)], "levels": [*map(int, shape.n_codes)]}
+        lists["vectors"] = [*map(int, shape.vectors)]
         counts = {"n_classes": int(shape.n_classes), "n_sparse": int(shape.n_sparse)}
         return {"shape": counts | lists, "architecture": asdict(self.architecture)}
 
@@ -77,6 +99,7 @@ class Network:
     def unpack(meta: Mapping[str, Any], device: torch.device) -> Network:
         own = meta["shape"]
         shape = Shape(own["n_classes"], tuple(own["knots"]), tuple(own["levels"]), own["n_sparse"])
+        shape = replace(shape, vectors=tuple(own["vectors"]))
         return Network(shape, Architecture(**meta["architecture"]), device)
 
     def initial_weights(self, generator: torch.Generator) -> dict[str, Tensor]:
@@ -91,13 +114,14 @@ class Network:
                 weights[name] = torch.full(size, 1.0 if name.endswith("gain") else 0.0)
         if "steps" in weights and self.architecture.roughness > 1:
             # The fewer values a column has, the more it starts as a table of unrelated vectors.
-            roughness = self.architecture.roughness * (7 / self._bins.cpu()) ** 2
+            roughness = self.architecture.roughness * (7 / self.bins.cpu()) ** 2
             weights["steps"] *= roughness.clamp(1, self.architecture.roughness)[:, None, None]
         return {name: array.to(self.device) for name, array in weights.items()}
 
     def category_rows(self, batch: Minibatch) -> Tensor:
         """Return the rows of the table ``categories`` that a batch reads, row by row."""
-        return (batch.cells[:, len(self.shape.knots) : -2] + self._first_codes).flatten()
+        codes = batch.cells.narrow(1, len(self.shape.knots), len(self.shape.n_codes))
+        return (codes + self.first_codes).flatten()
 
     def look_up(self, weights: Weights, batch: Minibatch) -> dict[str, Tensor]:
         """Return what a batch reads from the tables that may be too large to update whole."""
@@ -134,11 +158,11 @@ class Network:
         hidden = weights["layer0.bias"].expand(len(batch.cells), -1)
         if columns:
             hidden = self._layer(weights, 0, torch.cat(columns, 1) if columns[1:] else columns[0])
-        # The layers must still serve any other columns in full, so then their input is damped.
-        share = architecture.deep_share or 1.0
-        before, after = (share, 1.0) if columns else (1.0, share)
+        mapped = self._vectors(weights, batch)
         if "sparse" in found:
-            hidden = hidden.add(found["sparse"], alpha=before * architecture.sparse_scale)
+            mapped.append(architecture.sparse_scale * found["sparse"])
+        for part in mapped:
+            hidden = hidden.add(part, alpha=self.shares.mapped)
         for layer in range(architecture.depth):
             active = functional.silu(_norm(weights, layer, hidden))
             active = active if masks is None else active * masks[layer]
@@ -146,28 +170,40 @@ class Network:
         deep = _norm(weights, architecture.depth, hidden)
         if architecture.deep_share is None:
             return deep
-        linear = found["sparse"][:, : architecture.embedding]
-        return after * deep + architecture.sparse_scale * linear
+        return sum((part[:, : architecture.embedding] for part in mapped), self.shares.deep * deep)
+
+    def curves(self, weights: Weights) -> Tensor:
+        """Return each numeric column's vector at each edge, and then for a missing value."""
+        # Learning the steps of a curve, not its heights, lets one row move all that lies above it.
+        curves = weights["steps"].cumsum(1) * self._step_scales + weights["slopes"] * self._ramps
+        return torch.cat([curves, weights["missing"]], 1).flatten(0, 1)
+
+    def _vectors(self, weights: Weights, batch: Minibatch) -> list[Tensor]:
+        if not (lengths := self.shape.vectors):
+            return []
+        codes = batch.cells[:, -2 - sum(lengths) : -2].split_with_sizes(lengths, 1)
+        return [
+            functional.linear(own * scale, weights[f"vector{i}.matrix"])
+            for i, (own, scale) in enumerate(zip(codes, self.vector_scales, strict=True))
+        ]
 
     def _numeric(self, weights: Weights, ranks: Tensor) -> list[Tensor]:
         if not self.shape.knots:
             return []
-        # Learning the steps of a curve, not its heights, lets one row move all that lies above it.
-        curves = weights["steps"].cumsum(1) * self._step_scales + weights["slopes"] * self._ramps
-        table = torch.cat([curves, weights["missing"]], 1).flatten(0, 1)
+        table = self.curves(weights)
         missing = ranks == MISSING_RANK
-        place = ranks * (self._bins / TOP_RANK)
-        piece = place.floor().minimum(self._bins - 1)
+        place = ranks * (self.bins / TOP_RANK)
+        piece = place.floor().minimum(self.bins - 1)
         below, above = (
-            table.index_select(0, (edge.long() + self._first_edges).flatten())
+            table.index_select(0, (edge.long() + self.first_edges).flatten())
             for edge in (
                 piece.masked_fill(missing, self.architecture.bins + 1),
                 (piece + 1).masked_fill(missing, self.architecture.bins + 1),
             )
         )
         columns = [below.lerp(above, (place - piece).view(-1, 1)).view(len(ranks), -1)]
-        if len(self._fine):
-            angles = (ranks.index_select(1, self._fine)[:, :, None] * self._frequencies).flatten(1)
+        if len(self.fine):
+            angles = (ranks.index_select(1, self.fine)[:, :, None] * self.frequencies).flatten(1)
             columns += [angles.sin(), angles.cos()]
         return columns
 
@@ -190,6 +226,8 @@ def _sizes(shape: Shape, architecture: Architecture, n_waves: int) -> dict[str, 
         sizes["categories"] = (sum(shape.n_codes), each)
     if shape.n_sparse:
         sizes["sparse"] = (shape.n_sparse, architecture.width)
+    for i, n_codes in enumerate(shape.vectors):
+        sizes[f"vector{i}.matrix"] = (architecture.width, n_codes)
     inputs = (n_numeric + len(shape.n_codes)) * each + 2 * n_waves
     for layer, outputs in enumerate(
         [*[architecture.width] * architecture.depth, architecture.embedding]

@@ -42,7 +42,7 @@ def _as_bytes(rows: Rows) -> bytes:
     """Not a pickle, since it crosses the network."""
     csr, file = rows.entries, io.BytesIO()
     sparse = (None,) * 4 if csr is None else (csr.shape, csr.data, csr.indices, csr.indptr)
-    arrays = [rows.ranks, rows.categories, rows.labels, rows.weights, *sparse]
+    arrays = [rows.ranks, rows.categories, rows.labels, rows.weights, rows.vectors, *sparse]
     file.write(bytes(array is not None for array in arrays))
     for array in arrays:
         if array is not None:
@@ -52,10 +52,10 @@ def _as_bytes(rows: Rows) -> bytes:
 
 def _from_bytes(data: bytes) -> Rows:
     file = io.BytesIO(data)
-    arrays: list[Any] = [np.load(file) if present else None for present in file.read(8)]
-    ranks, categories, labels, weights, size, *sparse = arrays
+    arrays: list[Any] = [np.load(file) if present else None for present in file.read(9)]
+    ranks, categories, labels, weights, vectors, size, *sparse = arrays
     entries = None if size is None else csr_array(tuple(sparse), tuple(size))
-    return Rows(ranks, categories, entries, labels, weights)
+    return Rows(ranks, categories, entries, labels, weights, vectors)
 
 
 class EnsembleState(ModelState):

@@ -45,8 +45,8 @@ class Architecture:
     sparse_scale
         What sparse entries are multiplied by, so that rows of any length are learnt at one pace.
     deep_share
-        What sparse entries' path through the layers is multiplied by, beside their linear path to
-        the classes. None means that there is no linear path.
+        What the path of sparse entries and vectors through the layers is multiplied by, beside
+        their linear path to the classes. None means that there is no linear path.
     """
 
     bins: int
@@ -140,7 +140,8 @@ def choose_recipe(
         width = 256
     architecture = _architecture(shape, n_rows, width, embedding)
     small = is_small(shape, n_rows)
-    tabular = small and n_rows >= _DEEP_ROWS and not shape.n_sparse
+    has_columns = bool(shape.knots or shape.n_codes)
+    tabular = small and n_rows >= _DEEP_ROWS and has_columns and not shape.n_sparse
     deep = tabular and not shape.bin_means
     if tabular and len(shape.knots) <= 32:
         # An amount says more than a class does, so fewer rows settle each piece of a curve.
@@ -148,14 +149,16 @@ def choose_recipe(
         architecture = replace(architecture, bins=bins)
     if deep:
         architecture = replace(architecture, depth=4, roughness=20.0)
-    if shape.n_sparse:
+    if shape.n_sparse or shape.vectors:
+        # With so many features the layers would learn the rows by heart.
+        n_features = 4 * shape.n_sparse + 64 * sum(shape.vectors)
+        damped = 0.03 if shape.n_sparse else 0.1
         architecture = replace(
             architecture,
             # The linear path's rank is at most the embedding's length.
             embedding=max(embedding, 128 if 64 < shape.n_classes <= _SMALL_CLASSES else 0),
             sparse_scale=1.5 / max(sparse_length, 1.5),
-            # With so many features the layers would learn the rows by heart.
-            deep_share=0.03 if 4 * shape.n_sparse > n_rows else 1.0,
+            deep_share=damped if n_features > n_rows else 1.0,
         )
     large_weights = _large_weights(shape, architecture)
     most_members = 1
