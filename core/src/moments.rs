@@ -110,27 +110,19 @@ impl Moments {
     /// summed from the heaviest item, which costs no more than a factor of the tile's length.
     fn of_tile<T: Item>(tile: &[T], family: Family, far: &mut bool) -> Self {
         let heavier = |a: T, b: T| if b.weight() > a.weight() { b } else { a };
-        let origin = match far {
-            true => tile.iter().copied().fold(tile[0], heavier).key(),
-            false => family.zero(),
-        };
-        let [weight, first, second] = powers(tile, family, origin);
-        let squares = if second.is_infinite() && first.is_finite() {
-            second
-        } else {
-            second - first * (first / weight)
-        };
-        if !*far && first.is_finite() && 256.0 * squares <= second {
-            *far = true;
-            return Self::of_tile(tile, family, far);
-        }
+        let from_zero = || (family.zero(), powers(tile, family, family.zero()));
+        let near = (!*far).then(from_zero);
+        *far = near.is_none_or(|(_, sums)| 256.0 * squares_of(sums) <= sums[2]);
+        let from_heaviest = far.then(|| {
+            let origin = tile.iter().copied().fold(tile[0], heavier).key();
+            (origin, powers(tile, family, origin))
+        });
+        // Distances from an infinity, or between the largest floats, say nothing of the sum.
+        let usable = from_heaviest.filter(|(_, sums)| sums[1].is_finite());
+        let (origin, sums @ [weight, first, second]) = usable.or(near).unwrap_or_else(from_zero);
         let whole = |key: T::Key| i128::from(key.into()) - i128::from(family.zero::<i64>());
         let from = |start: Long, rest: Long| start * weight + rest;
         let sum = if family == Family::Float {
-            // An infinite origin has made every distance NaN.
-            if *far && !first.is_finite() {
-                return Self::of_tile(tile, family, &mut false);
-            }
             from(Long(float(origin), 0.0), Long(first, 0.0))
         } else if second * weight < 2f64.powi(104) {
             // No partial sum has reached 2^53.
@@ -141,8 +133,17 @@ impl Moments {
             let term = |item: &T| Long::whole(whole(item.key()) - whole(origin)) * item.weight();
             from(Long::whole(whole(origin)), tile.iter().map(term).fold(Long::default(), Add::add))
         };
-        Self { weight, sum, squares: if squares < 0.0 { 0.0 } else { squares } }
+        Self { weight, sum, squares: squares_of(sums) }
     }
+}
+
+/// About the mean, from `powers`. It is NaN if a value is infinite.
+fn squares_of([weight, first, second]: [f64; 3]) -> f64 {
+    if second.is_infinite() && first.is_finite() {
+        return second;
+    }
+    let squares = second - first * (first / weight);
+    if squares < 0.0 { 0.0 } else { squares }
 }
 
 #[inline(always)]

@@ -140,6 +140,13 @@ def test_infinities_and_too_few_values(kernels):
         assert getattr(ds.Sketch(by="k"), name).empty
 
 
+def test_the_largest_floats_overflow_only_their_spread(kernels):
+    frame = pd.DataFrame({"apart": [1.5e308, -1.5e308, 8.0], "alike": 1e200})
+    sketch = ds.sketch(frame).compute()
+    assert sketch.sum.tolist() == [8, 3e200]
+    assert sketch.std.tolist() == [np.inf, 0]
+
+
 def test_times_keep_their_nanoseconds(kernels):
     start = pd.Timestamp("2026-03-01 00:00:00.000000001", tz="Europe/Oslo")
     steps = pd.to_timedelta([0, 100, 200, None], "ns")
