@@ -26,7 +26,7 @@ def _leaf(partition: Partition, request: Request, weights: tuple[int, Hashable] 
     return tally(partition, request, weights and read_weights(partition, *weights))
 
 
-def _tallies(data: WeightedFeed, _: Ints | None, request: Request) -> Layer:
+def _tallies(data: WeightedFeed, _: Ints, request: Request) -> Layer:
     data = data.only(request.cuts.names)
     return data.for_counting.map("exact_leaf", _leaf, request, data.weights, in_order=True)
 
@@ -75,8 +75,13 @@ def quantiles_by_passes(
 
 def summary_for_bins(data: WeightedFeed, summary: TableSummary, n_bins: int) -> TableSummary:
     """`summary` with exact entries, at ranks that do not depend on the partitioning."""
+    return searched(partial(_tallies, data), summary, n_bins)
+
+
+def searched(tallies: Tallies, summary: TableSummary, n_bins: int) -> TableSummary:
+    """`summary_for_bins`, whatever its columns are of."""
     search = bin_search.Search(summary, n_bins)
     while ranks := search.wanted_ranks():
-        for request in search.requests(_keys_at(partial(_tallies, data), summary, ranks)):
-            search.learn(request, run.compute(_total(_tallies(data, None, request)))[0])
+        for columns, request in search.requests(_keys_at(tallies, summary, ranks)):
+            search.learn(columns, request, run.compute(_total(tallies(columns, request)))[0])
     return search.summary()

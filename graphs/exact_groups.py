@@ -9,11 +9,12 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from dask_strata.columns.ragged import Floats, Ints
+from dask_strata.columns.ragged import Floats, Ints, Ragged
 from dask_strata.graphs import run
-from dask_strata.graphs.exact import keys_by_passes
+from dask_strata.graphs.exact import Tallies, keys_by_passes, searched
 from dask_strata.graphs.groups import GroupedFeed, summary_of
 from dask_strata.graphs.io.shuffling import shuffle
 from dask_strata.graphs.layers import Layer, tree
@@ -77,16 +78,30 @@ def _sizes(ranges: list[GroupSummary], unread: int) -> GroupSizes:
 
 
 def _by_passes(data: GroupedFeed, keys: KeyColumns, q: Floats, method: str) -> GroupAnswers:
-    # A tally takes each value for one row, so repeats may not be counted on their pages.
     data = replace(data, feed=data.feed.counting(0), grouping=replace(data.grouping, only=keys))
     groups = summary_of(data)
     summary = exact.as_columns(groups)
+    found = keys_by_passes(_tallies(data, groups), summary, q, method)
+    return exact.answers(groups, found, summary.total, q, method)
+
+
+def summary_for_bins(data: GroupedFeed, groups: GroupSummary, n_bins: int) -> GroupSummary:
+    """With entries that do not depend on the partitioning. Values that were kept are so already."""
+    if groups.entries is None:
+        return groups
+    counted = exact.as_columns(replace(groups, values=Ragged.empty(len(groups.values), [np.int64])))
+    return replace(groups, entries=searched(_tallies(data, groups), counted, n_bins).entries)
+
+
+def _tallies(data: GroupedFeed, groups: GroupSummary) -> Tallies:
+    # A tally takes each value for one row, so repeats may not be counted on their pages.
+    grouping = replace(data.grouping, only=groups.keys)
+    data = replace(data, feed=data.feed.counting(0), grouping=grouping)
 
     def tallies(segments: Ints, request: Request) -> Layer:
         return data.leaves("exact_leaf", 1, _tally, groups.keys, groups.types, segments, request)
 
-    found = keys_by_passes(tallies, summary, q, method)
-    return exact.answers(groups, found, summary.total, q, method)
+    return tallies
 
 
 def _tally(ranges: list[GroupSummary], *args: Any) -> Tally:

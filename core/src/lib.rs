@@ -21,6 +21,7 @@ mod python;
 mod repeats;
 pub mod search;
 pub mod select;
+pub mod spacing;
 mod spread;
 pub mod windows;
 

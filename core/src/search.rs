@@ -1,5 +1,8 @@
 //! Placing keys among ascending cuts: their slots, their levels, and a tally of each slot.
 
+use std::hint::select_unpredictable;
+use std::ops::Range;
+
 use crate::TILE;
 use crate::bag::Bag;
 use crate::block::{Block, Tiles, run};
@@ -7,6 +10,7 @@ use crate::keys::{Family, Item, Key, float_of};
 use crate::spread::{MOST_BUCKETS, Spread};
 
 const BUCKETS_A_CUT: usize = 16;
+const LANES: usize = 32;
 
 /// Finds how many cuts lie below each key.
 struct Searcher<'a> {
@@ -57,72 +61,109 @@ impl<'a> Searcher<'a> {
     }
 }
 
-/// Each value's slot among its column's cuts, or -1 if it is missing.
-pub fn search(block: &Block, cuts: &[i64], cut_offsets: &[i64]) -> Vec<i32> {
-    let (tiles, mut slots) = (&mut Tiles::default(), vec![0; block.len()]);
-    for column in 0..block.n_columns() {
-        let searcher =
-            Searcher::new(&cuts[run(cut_offsets, column)], run(block.offsets, column).len());
-        block.read(column, tiles, |at, keys, missing| {
-            let slots = &mut slots[at..at + keys.len()];
-            searcher.slots(keys, slots);
-            for (slot, &missing) in slots.iter_mut().zip(missing.unwrap_or_default()) {
-                *slot |= -i32::from(missing);
-            }
-        });
-    }
-    slots
-}
-
-/// Ascending keys for each column, and the levels at which each key starts and ends.
-pub struct Knots<'a> {
+/// Segments of ascending keys.
+pub struct Cuts<'a> {
     pub offsets: &'a [i64],
     pub keys: &'a [i64],
+    /// The segment of each of a block's values. Without them, it is that of the value's column.
+    pub homes: Option<&'a [i32]>,
+}
+
+impl Cuts<'_> {
+    /// The cuts of the value at a place in the block.
+    fn own(&self, column: usize, at: usize) -> Range<usize> {
+        run(self.offsets, self.homes.map_or(column, |homes| homes[at] as usize))
+    }
+
+    /// Calls `each` with a tile's column and place in the block, its keys, and their slots.
+    fn place(&self, block: &Block, mut each: impl FnMut(usize, usize, &[i64], &[i32])) {
+        let (tiles, mut slots) = (&mut Tiles::default(), [0; TILE]);
+        for column in 0..block.n_columns() {
+            let n_keys = run(block.offsets, column).len();
+            let searcher = || Searcher::new(&self.keys[run(self.offsets, column)], n_keys);
+            let searcher = self.homes.is_none().then(searcher);
+            block.read(column, tiles, |at, keys, missing| {
+                let slots = &mut slots[..keys.len()];
+                match &searcher {
+                    Some(searcher) => searcher.slots(keys, slots),
+                    None => self.slots_abreast(column, at, keys, slots),
+                }
+                for (slot, &missing) in slots.iter_mut().zip(missing.unwrap_or_default()) {
+                    *slot |= -i32::from(missing);
+                }
+                each(column, at, keys, slots);
+            });
+        }
+    }
+
+    /// Binary searches that take each step together, so that their waits for memory overlap.
+    fn slots_abreast(&self, column: usize, at: usize, keys: &[i64], slots: &mut [i32]) {
+        for (number, (keys, slots)) in keys.chunks(LANES).zip(slots.chunks_mut(LANES)).enumerate() {
+            let own = |lane: usize| self.own(column, at + number * LANES + lane);
+            let (mut lanes, mut longest) = ([(0, 0); LANES], 0);
+            for (lane, state) in lanes[..keys.len()].iter_mut().enumerate() {
+                *state = (own(lane).start, own(lane).len());
+                longest = longest.max(state.1);
+            }
+            for _ in 0..usize::BITS - longest.leading_zeros() {
+                for ((first, left), &key) in lanes.iter_mut().zip(keys) {
+                    let cut = self.keys[(*first + *left / 2).min(self.keys.len() - 1)];
+                    *first += select_unpredictable(cut < key, *left - *left / 2, 0);
+                    *left /= 2;
+                }
+            }
+            for (lane, slot) in slots.iter_mut().enumerate() {
+                *slot = (lanes[lane].0 - own(lane).start) as i32;
+            }
+        }
+    }
+}
+
+/// Each value's slot among its cuts, or -1 if it is missing.
+pub fn search(block: &Block, cuts: &Cuts) -> Vec<i32> {
+    let mut found = Vec::with_capacity(block.len());
+    cuts.place(block, |_, _, _, slots| found.extend_from_slice(slots));
+    found
+}
+
+/// Cuts, and the levels at which each starts and ends.
+pub struct Knots<'a> {
+    pub cuts: Cuts<'a>,
     pub starts: &'a [f64],
     pub ends: &'a [f64],
 }
 
 /// Each value's level, as `Kernels.levels` defines it.
-pub fn levels(block: &Block, knots: &Knots) -> Vec<f64> {
-    let (tiles, mut slots, mut levels) = (&mut Tiles::default(), [0; TILE], vec![0.0; block.len()]);
-    let is_float = block.family == Family::Float;
+pub fn levels(block: &Block, Knots { cuts, starts, ends }: &Knots) -> Vec<f64> {
+    let (is_float, mut found) = (block.family == Family::Float, Vec::with_capacity(block.len()));
     // Whole numbers are subtracted first, and so lose no digits.
     let distance = |high: i64, low: i64| match is_float {
         true => float_of(high) - float_of(low),
         false => high.abs_diff(low) as f64,
     };
-    for column in 0..block.n_columns() {
-        let (own, values) = (run(knots.offsets, column), run(block.offsets, column));
-        if own.is_empty() {
-            levels[values].fill(f64::NAN);
-            continue;
+    let level = |key: i64, slot: i32, own: Range<usize>| {
+        if slot < 0 || own.is_empty() {
+            return f64::NAN;
         }
-        let (starts, ends) = (&knots.starts[own.clone()], &knots.ends[own.clone()]);
-        let (points, last) = (&knots.keys[own.clone()], own.len() - 1);
-        let level = |key: i64, slot: usize| {
-            if slot == 0 || slot > last {
-                return f64::from(u8::from(slot > 0));
-            }
-            let (left, right) = (points[slot - 1], points[slot]);
-            if key == right {
-                return if slot == last { 1.0 } else { (starts[slot] + ends[slot]) / 2.0 };
-            }
-            let (base, width) = (ends[slot - 1], distance(right, left));
-            if width < f64::INFINITY {
-                return base + distance(key, left) / width * (starts[slot] - base);
-            }
-            if float_of(left) == f64::NEG_INFINITY { starts[slot] } else { base }
-        };
-        let searcher = Searcher::new(points, values.len());
-        block.read(column, tiles, |at, keys, missing| {
-            searcher.slots(keys, &mut slots);
-            for (i, (out, &key)) in levels[at..].iter_mut().zip(keys).enumerate() {
-                let is_missing = missing.is_some_and(|missing| missing[i]);
-                *out = if is_missing { f64::NAN } else { level(key, slots[i] as usize) };
-            }
-        });
-    }
-    levels
+        let next = own.start + slot as usize;
+        if slot == 0 || next == own.end {
+            return f64::from(u8::from(slot > 0));
+        }
+        let (left, right) = (cuts.keys[next - 1], cuts.keys[next]);
+        if key == right {
+            return if next + 1 == own.end { 1.0 } else { (starts[next] + ends[next]) / 2.0 };
+        }
+        let (base, width) = (ends[next - 1], distance(right, left));
+        if width < f64::INFINITY {
+            return base + distance(key, left) / width * (starts[next] - base);
+        }
+        if float_of(left) == f64::NEG_INFINITY { starts[next] } else { base }
+    };
+    cuts.place(block, |column, at, keys, slots| {
+        let placed = keys.iter().zip(slots).enumerate();
+        found.extend(placed.map(|(i, (&key, &slot))| level(key, slot, cuts.own(column, at + i))));
+    });
+    found
 }
 
 #[derive(Clone, Copy)]

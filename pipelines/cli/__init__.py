@@ -138,6 +138,7 @@ _command(
     _flag("--exact", "Find edges that do not depend on the partitioning."),
     _option("--binner", "DIR", "Use these stored bins, and fit none."),
     COLUMNS,
+    BY,
     WEIGHTS,
     KEEP,
 )

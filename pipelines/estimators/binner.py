@@ -2,6 +2,8 @@
 
 import warnings
 from collections.abc import Hashable, Iterable
+from functools import cached_property
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -9,11 +11,17 @@ import pandas as pd
 
 from dask_strata import checks, storage
 from dask_strata.columns import values
-from dask_strata.graphs.exact import summary_for_bins
-from dask_strata.pipelines.estimators.columnwise import Columnwise
+from dask_strata.graphs import exact, exact_groups
+from dask_strata.pipelines.dataset import Dataset
+from dask_strata.pipelines.estimators.columnwise import Columnwise, usable
+from dask_strata.pipelines.grouping import grouped_columns
+from dask_strata.pipelines.ordered import ordered_columns
 from dask_strata.pipelines.sketching import Sketch
+from dask_strata.sketches.table import TableSummary
 from dask_strata.sketches.transforms.bins import MOST_BINS, Bins
 from dask_strata.sketches.transforms.coders import BinCoder
+from dask_strata.sketches.transforms.decoders import BinDecoder
+from dask_strata.sketches.transforms.groups import Groups, segments_of
 
 #: How far an edge may be off, in bins. With 255 bins, it gives a sketch's default `eps`.
 _EDGE_ERROR = 0.255
@@ -33,13 +41,15 @@ class QuantileBinner(Columnwise):
         Whether to make further passes for exact edges, which do not depend on the partitioning.
     columns : names or None
         By default, every ordered column.
+    by : keys or None
+        As for `sketch`. Each group has bins of its own.
 
     Attributes
     ----------
-    bin_edges_ : Series of arrays, by column
+    bin_edges_ : Series of arrays by column, or with `by` a frame of groups by columns
         `n_bins_ + 1` values from the minimum to the maximum. A bin includes its upper edge, and
         the outer bins also take whatever lies beyond them.
-    n_bins_ : Series, by column
+    n_bins_ : Series or frame, likewise
         Fewer than `n_bins` where a column has fewer distinct values, not counting those that
         together hold under a millionth of its weight.
     missing_code_ : int
@@ -48,7 +58,7 @@ class QuantileBinner(Columnwise):
 
     What goes in and comes out
     --------------------------
-    This holds for `QuantileTransformer` too.
+    This holds for `QuantileTransformer` and `RobustScaler` too.
 
     - The result is of the kind that came in: a pandas, cuDF or Dask frame, or a NumPy, CuPy, Dask
       or sparse array. Table files give a Dask frame.
@@ -62,6 +72,17 @@ class QuantileBinner(Columnwise):
       `to_parquet` refuses their folder, unless it appends, and `to_csv` their names. What you
       derive from the frame keeps the first guard, except through `persist`, `to_delayed`, `to_bag`,
       `to_dask_array` or `dask.optimize`.
+
+    Groups
+    ------
+    - The keys are not fitted. They pass through as they came, and both `transform` and
+      `inverse_transform` need them. An array's keys are columns, given by their positions. Keys
+      that show only when they are named, such as a cell's `obs`, come with the result.
+    - A missing key is a group, as in `sketch`.
+    - A group that `fit` never saw is transformed as all of its rows together would be. So is a
+      column in which a group had no values. With time buckets, that holds for every later bucket.
+    - A group keeps at most one edge or knot for each of its distinct values, so the fitted tables
+      of many small groups can be as large as their data. They reach each worker once.
 
     See Also
     --------
@@ -77,7 +98,7 @@ class QuantileBinner(Columnwise):
     """
 
     _KIND = "quantile binner"
-    _cuts: Bins
+    _table: Bins
 
     def __init__(
         self,
@@ -85,29 +106,42 @@ class QuantileBinner(Columnwise):
         *,
         exact: bool = False,
         columns: Hashable | Iterable[Hashable] | None = None,
+        by: Any = None,
     ) -> None:
         self.n_bins = n_bins
         self.exact = exact
         self.columns = columns
+        self.by = by
 
     def fit(self, X: Any, y: Any = None, *, sample_weight: Any = None) -> Self:
         """Find the edges. A column that `y` or `sample_weight` names is not binned."""
         n_bins = checks.whole_number("n_bins", self.n_bins, 2, MOST_BINS)
-        source, summary, seen = self._summarise(
-            X, y, sample_weight, min(1e-3, _EDGE_ERROR / n_bins)
-        )
-        if self.exact:
-            summary = summary_for_bins(source, summary, n_bins)
-        return self._adopt(Bins.of(summary, n_bins), seen)
+        feed, by, names = self._chosen(X, y, sample_weight)
+        data, eps = Dataset(feed), min(1e-3, _EDGE_ERROR / n_bins)
+        summary = usable(self._summary(data, names, sample_weight, eps, by))
+        whole = self._exact(data, summary, sample_weight) if self.exact else segments_of(summary)
+        bins, groups = Bins.of(whole, n_bins), Groups.of(summary)
+        return self._adopt(bins, groups, self._features(feed, bins.names, groups))
+
+    def _exact(self, data: Dataset, summary: Any, weights: Any) -> TableSummary:
+        """Like `segments_of`, with entries that do not depend on the partitioning."""
+        names, eps, n_bins = summary.names, summary.eps, int(self.n_bins)
+        whole = self._summary(data, names, weights, eps) if summary.by else summary
+        whole = exact.summary_for_bins(ordered_columns(data, names, weights), whole, n_bins)
+        if not summary.by:
+            return whole
+        grouped = grouped_columns(data, summary.by, names, weights, eps=eps, nonzero=False)
+        return segments_of(exact_groups.summary_for_bins(grouped, summary, n_bins), whole)
 
     @classmethod
     def from_sketch(cls, sketch: Sketch, n_bins: int = 255) -> Self:
-        """A fitted binner for the sketch's columns. No data is read.
+        """A fitted binner for the sketch's columns, and for its groups. No data is read.
 
-        The sketch must have no groups. A warning says if it is too coarse: for more than 255 bins,
-        make it with `eps` near `0.25 / n_bins`.
+        A warning says if the sketch is too coarse: for more than 255 bins, make it with `eps` near
+        `0.25 / n_bins`.
         """
-        summary = cls._summary_in(sketch)
+        summary, groups, seen = cls._in_sketch(sketch)
+        summary = segments_of(summary)
         bins = Bins.of(summary, checks.whole_number("n_bins", n_bins, 2, MOST_BINS))
         if (summary.rank_error * n_bins > 1).any():
             warnings.warn(
@@ -115,7 +149,7 @@ class QuantileBinner(Columnwise):
                 f"Make it with eps={_EDGE_ERROR / n_bins:.1g}.",
                 stacklevel=2,
             )
-        return cls(n_bins)._adopt(bins, summary.names)
+        return cls(n_bins, by=cls._by_of(groups))._adopt(bins, groups, seen)
 
     def transform(self, X: Any) -> Any:
         """The codes, in the kind of data that came.
@@ -124,19 +158,44 @@ class QuantileBinner(Columnwise):
         an unstored zero has code 0. Sparse files give a `Dataset` whose partitions keep their own
         features: see `Dataset.to_matrices()`. CuPy's sparse matrices hold their codes as float32.
         """
-        return self._as_output(self._recode(X, lambda sparse: BinCoder(self._cuts, sparse)))
+        return self._as_output(self._recode(X, lambda sparse: BinCoder(self._table, sparse)))
+
+    def inverse_transform(self, X: Any) -> Any:
+        """The middle of each code's bin, as in scikit-learn's `KBinsDiscretizer`.
+
+        The missing code gives a missing value, and any other that is no bin's is an error. A bin
+        that can hold only one value, such as the whole numbers over 3 and up to 4, gives that. One
+        with an infinite edge gives the value at its other end. Numbers come back as floats, dates
+        as timestamps, and times of day as durations. The unstored codes of sparse data give zero.
+        """
+        return self._recode(X, lambda sparse: BinDecoder.of(self._table, sparse))
 
     @classmethod
     def load(cls, path: storage.PathLike) -> Self:
         """Open a saved binner."""
         return cls._load(path, Bins.unpack)
 
-    def _adopt(self, cuts: Bins, seen: pd.Index) -> Self:
-        edges = (values.decode(cuts.all_edges(i), type_) for i, type_ in enumerate(cuts.types))
-        self.bin_edges_ = pd.Series(np.fromiter(edges, object), cuts.names)
-        self.n_bins_ = pd.Series(cuts.segments.lengths + (cuts.limits.lengths > 0), cuts.names)
-        self.missing_code_ = cuts.n_bins
-        return super()._adopt(cuts, seen)
+    @cached_property
+    def bin_edges_(self) -> pd.Series | pd.DataFrame:
+        # An array for each of many groups takes longer to make than their bins do.
+        edges, height, arrays = self._table.edges(), self._table.height, []
+        for column, type_ in enumerate(self._table.types):
+            own = edges.between(column * height, (column + 1) * height)
+            decoded = values.decode(own.arrays[0], type_)
+            arrays += [decoded[start:stop] for start, stop in pairwise(own.offsets.tolist())]
+        return self._labelled(np.fromiter(arrays, object))
+
+    def _labelled(self, per_segment: Any) -> pd.Series | pd.DataFrame:
+        bins = self._table
+        if not self._groups.by:
+            return pd.Series(per_segment, bins.names)
+        return self._groups.frame(bins.names, per_segment, bins.counts > 0)
+
+    def _adopt(self, table: Bins, groups: Groups, seen: pd.Index) -> Self:
+        super()._adopt(table, groups, seen)
+        self.__dict__.pop("bin_edges_", None)
+        self.n_bins_, self.missing_code_ = self._labelled(table.counts), table.n_bins
+        return self
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

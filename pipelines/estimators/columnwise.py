@@ -1,9 +1,9 @@
-"""What `QuantileBinner` and `QuantileTransformer` share: their input, and how columns match.
+"""What the binner, the transformer and the scaler share: their input, and how columns match.
 
 Frames and files match by name, and arrays by position. Columns that were not fitted pass through.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -18,18 +18,24 @@ from dask_strata import storage
 from dask_strata.device import on_gpu
 from dask_strata.errors import InvalidTypeError, InvalidValueError, UnknownColumnError, listing
 from dask_strata.graphs import recoding as graphs
-from dask_strata.graphs.sketching import WeightedFeed
+from dask_strata.graphs import run
+from dask_strata.graphs.groups import summary_graph
+from dask_strata.graphs.io.feeds import Feed
 from dask_strata.partition import Schema, name_index
 from dask_strata.pipelines.dataset import Dataset, feed_for, is_lazy
 from dask_strata.pipelines.estimators.fitted import check_fitted
-from dask_strata.pipelines.ordered import keep_ordered, ordered_columns, summary_of
-from dask_strata.pipelines.roles import as_names, feature_names
-from dask_strata.pipelines.sketching import Sketch, summary_in
+from dask_strata.pipelines.grouping import group_keys, grouped_columns
+from dask_strata.pipelines.ordered import keep_ordered, ordered_columns, ordered_names, summary_of
+from dask_strata.pipelines.roles import as_names, feature_names, passing_through
+from dask_strata.pipelines.sketching import Sketch
+from dask_strata.pipelines.sketching import summary_of as summary_in
 from dask_strata.pipelines.views.hook import HtmlView
 from dask_strata.sketches.cuts import Cuts
-from dask_strata.sketches.table import TableSummary
+from dask_strata.sketches.groups.keys import GroupKey
 from dask_strata.sketches.transforms.coders import Coder
+from dask_strata.sketches.transforms.groups import Groups
 from dask_strata.sketches.transforms.recoding import UNFITTED, Recoding
+from dask_strata.sketches.transforms.robust import Scales
 from dask_strata.sources.arrow import tables
 from dask_strata.sources.cells import anndata_objects
 
@@ -38,9 +44,11 @@ class Columnwise(HtmlView, OneToOneFeatureMixin, TransformerMixin, BaseEstimator
     """An estimator that learns from a summary of each column."""
 
     _KIND: ClassVar[str]
-    _VERSION: ClassVar[int] = 1
+    #: Version 1 of the binner and the transformer is version 2 without groups.
+    _VERSION: ClassVar[int] = 2
+    by: Any
     columns: Hashable | Iterable[Hashable] | None
-    _cuts: Cuts
+    _table: Cuts | Scales
 
     def __init_subclass__(cls, **options: Any) -> None:
         # scikit-learn's wrapper computes lazy results, and renames a frame's columns by position.
@@ -74,63 +82,88 @@ class Columnwise(HtmlView, OneToOneFeatureMixin, TransformerMixin, BaseEstimator
         wrapper = FunctionTransformer(feature_names_out=lambda *_: names)
         return wrapper.set_output(transform=wanted).fit_transform(result)
 
-    def _summarise(
-        self, X: Any, y: Any, weights: Any, eps: float
-    ) -> tuple[WeightedFeed, TableSummary, pd.Index]:
-        """The columns to fit, their summary, and the names of all the input's features."""
+    def _chosen(self, X: Any, y: Any, weights: Any) -> tuple[Feed, tuple[GroupKey, ...], pd.Index]:
+        """The data, the keys, and the ordered columns that may be fitted."""
         feed = feed_for(_checked_array(X, self))
-        data = Dataset(feed)
-        source = ordered_columns(data, self.columns, weights, label=y)
-        summary = keep_ordered(summary_of(source, eps), named=self.columns is not None)
-        return source, _usable(summary), feature_names(feed, {})
+        by = () if self.by is None else group_keys(self.by)
+        keys = [key.name for key in by]
+        return feed, by, ordered_names(feed, self.columns, weights, y, besides=keys)
 
-    def _adopt(self, cuts: Any, seen: pd.Index) -> Self:
-        self._cuts, self._seen, self.n_features_in_ = cuts, seen, len(seen)
+    def _summary(
+        self, data: Dataset, names: pd.Index, weights: Any, eps: float, by: Sequence[GroupKey] = ()
+    ) -> Any:
+        """Of those `names` whose values turn out to be ordered."""
+        if by:
+            grouped = grouped_columns(data, by, names, weights, eps=eps, nonzero=False)
+            [summary] = run.compute(summary_graph(grouped))
+        else:
+            summary = summary_of(ordered_columns(data, names, weights), eps)
+        return keep_ordered(summary, named=self.columns is not None)
+
+    @staticmethod
+    def _features(feed: Feed, names: pd.Index, groups: Groups) -> pd.Index:
+        return feature_names(passing_through(feed, [*names, *groups.names]), {})
+
+    def _adopt(self, table: Any, groups: Groups, seen: pd.Index) -> Self:
+        self._table, self._groups, self._seen, self.n_features_in_ = table, groups, seen, len(seen)
         self.__dict__.pop("feature_names_in_", None)
         if all(isinstance(name, str) for name in seen):
             self.feature_names_in_ = seen.to_numpy(object)
         return self
 
     @staticmethod
-    def _summary_in(sketch: Sketch) -> TableSummary:
+    def _in_sketch(sketch: Sketch) -> tuple[Any, Groups, pd.Index]:
+        """Its summary, its groups, and the columns that count as seen."""
         if not isinstance(sketch, Sketch):
             hint = " Call .compute() on it." if hasattr(sketch, "compute") else ""
             raise InvalidTypeError(
                 f"from_sketch takes a Sketch, not {type(sketch).__name__}.{hint}"
             )
-        return _usable(summary_in(sketch))
+        groups = Groups.of(summary := usable(summary_in(sketch)))
+        return summary, groups, name_index([*groups.names, *summary.names])
+
+    @staticmethod
+    def _by_of(groups: Groups) -> Any:
+        """The argument `by` that makes these groups."""
+        keys = [*map(_as_given, groups.by)]
+        return keys[0] if len(keys) == 1 else keys or None
 
     def _recode(self, X: Any, coder_for: Any) -> Any:
         """Apply `coder_for(whether the data is sparse)`, and return the kind of data that came."""
         check_fitted(self)
         X = _checked_array(X, self, min_rows=0)
-        feed, lazy = feed_for(X).listed(), is_lazy(X)
+        whole, lazy, keys = feed_for(X), is_lazy(X), self._groups.names
+        feed = passing_through(whole, [*self._table.names, *keys])
         if is_cells := anndata_objects.is_anndata(X):
             feed = feed.select(feed.schema.names[feed.schema.in_matrix])
+        # Keys that show only when they are named, as a cell's `obs` do, come with the result.
+        if len(unlisted := keys[(feed.schema.find(keys) < 0) & (whole.schema.find(keys) >= 0)]):
+            feed = whole.select([*feed.schema.names, *unlisted])
         schema, coder = feed.schema, coder_for(feed.schema.sparse)
-        numbers = self._numbers(schema, from_files=is_cells or (lazy and feed.source is not None))
-        if not lazy and tables.speaks_arrow(X):
+        numbers, keys = self._numbers(schema, is_cells or (lazy and feed.source is not None))
+        is_arrow = not lazy and tables.speaks_arrow(X)
+        if is_arrow or not schema.in_matrix.any():
+            schema, numbers = self._as_fitted(schema, numbers)
+        recoding = Recoding(coder, self._groups, keys, _results(coder, schema, numbers), numbers)
+        if is_arrow:
             # The other columns pass through as they are, and never see pandas.
-            recoding = _recoding(coder, *self._as_fitted(schema, numbers))
-            fitted = recoding.take(np.flatnonzero(recoding.numbers != UNFITTED))
-            frame = graphs.frames(feed.select(fitted.schema.names), fitted, lazy=False, gpu=False)
-            return tables.with_columns(X, frame, recoding.schema.names)
+            fitted = recoding.take(np.flatnonzero(numbers != UNFITTED))
+            frame = graphs.frames(feed.select(fitted.inputs), fitted, lazy=False, gpu=False)
+            return tables.with_columns(X, frame, schema.names)
         if not schema.in_matrix.any():
             gpu = on_gpu(X if feed.source else feed.example)
-            recoding = _recoding(coder, *self._as_fitted(schema, numbers))
-            frame = graphs.frames(feed, recoding, lazy=lazy, gpu=gpu)
+            frame = graphs.frames(feed.as_dictionaries(keys), recoding, lazy=lazy, gpu=gpu)
             if isinstance(X, pd.DataFrame) and isinstance(X.columns, pd.MultiIndex):
                 frame.columns = pd.MultiIndex.from_tuples(frame.columns, names=X.columns.names)
             return frame
-        recoding = _recoding(coder, schema, numbers)
         if lazy and feed.source:
             return Dataset(graphs.recoded(feed.source, feed.selection, recoding))
         matrix = graphs.matrices(feed, recoding)
         return anndata_objects.like(X, matrix) if is_cells else matrix
 
-    def _numbers(self, schema: Schema, from_files: bool) -> Any:
-        """For each column of `schema`, its number among the fitted ones."""
-        names, fitted = schema.names, self._cuts.names
+    def _numbers(self, schema: Schema, from_files: bool) -> tuple[Any, pd.Index]:
+        """For each column of `schema`, its number among the fitted ones, and the keys' names."""
+        names, fitted = schema.names, self._table.names
         found, seen = fitted.isin(names), self._seen
         is_array = _by_position(names) and schema.in_matrix.all()
         if is_array and len(names) != len(seen) and (_by_position(seen) or not found.all()):
@@ -146,16 +179,21 @@ class Columnwise(HtmlView, OneToOneFeatureMixin, TransformerMixin, BaseEstimator
         # Files come and go with their columns. In a frame, a lost column is a mistake.
         if len(lacking) == len(fitted) or (len(lacking) and not from_files):
             raise UnknownColumnError(f"The data lacks the fitted column {listing(lacking)}.")
-        return np.where(numbers < 0, UNFITTED, numbers)
+        places = names.get_indexer(keys := self._groups.names)
+        if (places < 0).any():
+            raise UnknownColumnError(
+                f"The data lacks {listing(keys[places < 0])}, which tells the group of each row."
+            )
+        return np.where(numbers < 0, UNFITTED, numbers), schema.names.take(places)
 
     def _as_fitted(self, schema: Schema, numbers: Any) -> tuple[Schema, Any]:
         """With the fitted columns that files lack, and those seen in `fit` in that order."""
-        lacking = np.setdiff1d(np.arange(len(self._cuts.names)), numbers)
+        lacking = np.setdiff1d(np.arange(len(self._table.names)), numbers)
         if len(lacking):
             dtypes = [
-                np.dtype("f4" if each == "float32" else "f8") for each in self._cuts.types[lacking]
+                np.dtype("f4" if each == "float32" else "f8") for each in self._table.types[lacking]
             ]
-            schema += Schema.of_columns(self._cuts.names.take(lacking), dtypes)
+            schema += Schema.of_columns(self._table.names.take(lacking), dtypes)
         places = self._seen.get_indexer(schema.names)
         order, known = np.arange(len(schema)), np.flatnonzero(places >= 0)
         order[known] = known[np.argsort(places[known])]
@@ -164,30 +202,51 @@ class Columnwise(HtmlView, OneToOneFeatureMixin, TransformerMixin, BaseEstimator
     def save(self, path: storage.PathLike) -> None:
         """Store the fitted estimator as a folder, in place of an earlier one there."""
         check_fitted(self)
-        cuts: Any = self._cuts
-        meta, arrays = cuts.pack()
+        table: Any = self._table
+        (meta, arrays), (by, keys) = table.pack(), self._groups.pack()
         settings = {
-            name: value.item() if isinstance(value, np.generic) else value
+            name: np.asarray(value).tolist()
             for name, value in self.get_params().items()
+            if name not in ("by", "columns")
         }
+        settings["columns"] = None
         if self.columns is not None:
             settings["columns"] = storage.names_to_json(as_names(self.columns))
-        meta |= {"settings": settings, "seen": storage.names_to_json(self._seen)}
-        storage.save(path, self._KIND, self._VERSION, meta, arrays)
+        meta |= by | {"settings": settings, "seen": storage.names_to_json(self._seen)}
+        storage.save(path, self._KIND, self._VERSION, meta, arrays | keys)
 
     @classmethod
     def _load(cls, path: storage.PathLike, unpack: Any) -> Self:
         stored = storage.load(path, cls._KIND, cls._VERSION)
-        settings = dict(stored.meta["settings"])
+        settings = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in stored.meta["settings"].items()
+        }
         if settings["columns"] is not None:
             settings["columns"] = storage.names_from_json(settings["columns"])
+        groups = Groups.unpack(stored.meta, stored)
         seen = name_index(storage.names_from_json(stored.meta["seen"]))
-        return cls(**settings)._adopt(unpack(stored.meta, stored), seen)
+        return (
+            cls(**settings)
+            .set_params(by=cls._by_of(groups))
+            ._adopt(unpack(stored.meta, stored), groups, seen)
+        )
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
+
+
+def _as_given(key: GroupKey) -> Any:
+    if (period := key.period) is None:
+        return key.name
+    closed, label = (("left", "right")[side] for side in (period.closed_right, period.label_right))
+    offset = pd.Timedelta(period.offset) if period.offset else None
+    return pd.Grouper(
+        key=key.name, freq=period.freq, closed=closed, label=label, origin=period.origin,
+        offset=offset,
+    )  # fmt: skip
 
 
 def _by_position(names: pd.Index) -> bool:
@@ -213,7 +272,7 @@ def _checked_array(X: Any, estimator: Columnwise, min_rows: int = 1) -> Any:
         raise InvalidTypeError(str(error)) from error
 
 
-def _usable(summary: TableSummary) -> TableSummary:
+def usable(summary: Any) -> Any:
     if not len(summary.names):
         raise InvalidValueError("There is nothing to fit: the data has no ordered column.")
     if not summary.n_rows:
@@ -223,9 +282,9 @@ def _usable(summary: TableSummary) -> TableSummary:
     return summary
 
 
-def _recoding(coder: Coder, schema: Schema, numbers: Any) -> Recoding:
+def _results(coder: Coder, schema: Schema, numbers: Any) -> Schema:
     dtypes, fitted = schema.dtypes.copy(), np.flatnonzero(numbers != UNFITTED)
     dtypes[fitted] = [coder.dtype(numbers[i], dtypes[i]) for i in fitted]
     if schema.in_matrix.any():
         dtypes[schema.in_matrix] = np.result_type(*set(dtypes[schema.in_matrix]))
-    return Recoding(coder, replace(schema, dtypes=dtypes), numbers)
+    return replace(schema, dtypes=dtypes)

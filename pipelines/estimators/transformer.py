@@ -4,9 +4,12 @@ from collections.abc import Hashable, Iterable
 from typing import Any, Self
 
 from dask_strata import checks, storage
-from dask_strata.pipelines.estimators.columnwise import Columnwise
+from dask_strata.pipelines.dataset import Dataset
+from dask_strata.pipelines.estimators.columnwise import Columnwise, usable
 from dask_strata.pipelines.sketching import Sketch
-from dask_strata.sketches.transforms.coders import LevelCoder, ValueCoder
+from dask_strata.sketches.transforms.coders import LevelCoder
+from dask_strata.sketches.transforms.decoders import LevelDecoder
+from dask_strata.sketches.transforms.groups import Groups, segments_of
 from dask_strata.sketches.transforms.scale import RankScale
 
 _MOST_QUANTILES = 100_000
@@ -27,6 +30,8 @@ class QuantileTransformer(Columnwise):
         Normal scores stop at ±5.2.
     columns : names or None
         By default, every ordered column.
+    by : keys or None
+        As for `sketch`. Each row is ranked within its group. `QuantileBinner` says how groups work.
 
     See Also
     --------
@@ -42,7 +47,7 @@ class QuantileTransformer(Columnwise):
     """
 
     _KIND = "quantile transformer"
-    _cuts: RankScale
+    _table: RankScale
 
     def __init__(
         self,
@@ -50,36 +55,43 @@ class QuantileTransformer(Columnwise):
         n_quantiles: int = 1000,
         output_distribution: str = "uniform",
         columns: Hashable | Iterable[Hashable] | None = None,
+        by: Any = None,
     ) -> None:
         self.n_quantiles = n_quantiles
         self.output_distribution = output_distribution
         self.columns = columns
+        self.by = by
 
     def fit(self, X: Any, y: Any = None, *, sample_weight: Any = None) -> Self:
         """Find the knots. A column that `y` or `sample_weight` names is left as it is."""
-        n_knots = self._n_knots()
-        _, summary, seen = self._summarise(X, y, sample_weight, min(1e-3, 1 / n_knots))
-        return self._adopt(RankScale.by_weight(summary, n_knots), seen)
+        n_knots, (feed, by, names) = self._n_knots(), self._chosen(X, y, sample_weight)
+        eps = min(1e-3, 1 / n_knots)
+        summary = usable(self._summary(Dataset(feed), names, sample_weight, eps, by))
+        scale, groups = RankScale.by_weight(segments_of(summary), n_knots), Groups.of(summary)
+        return self._adopt(scale, groups, self._features(feed, scale.names, groups))
 
     @classmethod
     def from_sketch(
         cls, sketch: Sketch, *, n_quantiles: int = 1000, output_distribution: str = "uniform"
     ) -> Self:
-        """A fitted transformer for the sketch's columns. No data is read."""
-        made = cls(n_quantiles=n_quantiles, output_distribution=output_distribution)
-        summary = cls._summary_in(sketch)
-        return made._adopt(RankScale.by_weight(summary, made._n_knots()), summary.names)
+        """A fitted transformer for the sketch's columns, and for its groups. No data is read."""
+        summary, groups, seen = cls._in_sketch(sketch)
+        by = cls._by_of(groups)
+        made = cls(n_quantiles=n_quantiles, output_distribution=output_distribution, by=by)
+        return made._adopt(RankScale.by_weight(segments_of(summary), made._n_knots()), groups, seen)
 
     def transform(self, X: Any) -> Any:
         """The scores, in the kind of data that came: float32 for float32, and else float64."""
-        return self._as_output(self._recode(X, lambda _: LevelCoder(self._cuts, self._is_normal())))
+        return self._as_output(
+            self._recode(X, lambda _: LevelCoder(self._table, self._is_normal()))
+        )
 
     def inverse_transform(self, X: Any) -> Any:
         """The values that have these scores: floats for numbers, and timestamps for dates.
 
         Times of day give durations.
         """
-        return self._recode(X, lambda _: ValueCoder(self._cuts, self._is_normal()))
+        return self._recode(X, lambda _: LevelDecoder.of(self._table, self._is_normal()))
 
     @classmethod
     def load(cls, path: storage.PathLike) -> Self:

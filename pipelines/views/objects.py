@@ -84,6 +84,8 @@ def _over_time(summary: GroupSummary) -> list[Markup]:
 
 
 def _binner(binner: Any) -> list[Markup]:
+    if binner._groups.by:
+        return [facts({"missing code": binner.missing_code_}), *_transformer(binner)]
     width = len(binner.n_bins_)
     most = _rows_shown(width)
     first = zip(binner.n_bins_.iloc[:most].items(), binner.bin_edges_, strict=False)
@@ -95,8 +97,9 @@ def _binner(binner: Any) -> list[Markup]:
 
 
 def _transformer(transformer: Any) -> list[Markup]:
-    names = transformer._cuts.names
-    return [facts({"fitted columns": len(names)}), tag("p", _few(names.astype(str)))]
+    names, keys = transformer._table.names, transformer._groups.keys
+    groups = {"groups": len(keys[0])} if keys else {}
+    return [facts({"fitted columns": len(names), **groups}), tag("p", _few(names.astype(str)))]
 
 
 def _few(values: Any) -> Markup:
@@ -121,6 +124,6 @@ _VIEWS: dict[str, Callable[[Any], list[Markup]]] = {
     "Dataset": _dataset,
     "Sketch": _sketch,
     "QuantileBinner": _binner,
-    "QuantileTransformer": _transformer,
+    "Columnwise": _transformer,
     "ShardedEstimator": _learner,
 }

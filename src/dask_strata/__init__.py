@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from dask_strata.pipelines.estimators.binner import QuantileBinner as QuantileBinner
     from dask_strata.pipelines.estimators.classifier import ShardedClassifier as ShardedClassifier
     from dask_strata.pipelines.estimators.regressor import ShardedRegressor as ShardedRegressor
+    from dask_strata.pipelines.estimators.scaler import RobustScaler as RobustScaler
     from dask_strata.pipelines.estimators.transformer import (
         QuantileTransformer as QuantileTransformer,
     )
@@ -33,6 +34,7 @@ _HOMES = {
     "DriftError": "pipelines.jobs.errors",
     "QuantileBinner": "pipelines.estimators.binner",
     "QuantileTransformer": "pipelines.estimators.transformer",
+    "RobustScaler": "pipelines.estimators.scaler",
     "RowFeatureIndex": "index.row_features",
     "ShardedClassifier": "pipelines.estimators.classifier",
     "ShardedRegressor": "pipelines.estimators.regressor",

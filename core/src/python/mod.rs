@@ -7,6 +7,7 @@ mod files;
 mod groups;
 mod moments;
 mod summaries;
+mod transforms;
 
 use pyo3::prelude::*;
 
@@ -26,8 +27,10 @@ mod _core {
     use super::moments::{measure, pool, scale};
     #[pymodule_export]
     use super::summaries::{
-        combine, count, levels, quantiles, query, search, select, slide, sort, summarise, tally,
+        combine, count, quantiles, query, select, slide, sort, summarise, tally,
     };
+    #[pymodule_export]
+    use super::transforms::{deciding_ranks, edges, knots, levels, search};
 
     #[pymodule_init]
     fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -1,9 +1,9 @@
-//! The kernels that make, merge and ask summaries, select values, and place them among cuts.
+//! The kernels that make, merge and ask summaries, select values, and tally them.
 
 use numpy::PyReadwriteArray1;
 use pyo3::prelude::*;
 
-use super::arrays::{BlockIn, In, Out, PartIn, keys_block, out, released};
+use super::arrays::{In, Out, PartIn, keys_block, out, released};
 use crate::bag::Bag;
 use crate::block::{Tiles, run};
 use crate::count::Counter;
@@ -11,7 +11,7 @@ use crate::entries::{self, Entry, Precision};
 use crate::keys::{Family, Item, Key};
 use crate::moments::Moments;
 use crate::parts::{Columns, Failure};
-use crate::search::{Knots, Tally};
+use crate::search::Tally;
 use crate::select::{SPREAD_FROM, Selector};
 use crate::windows::{Segments, Window};
 
@@ -380,22 +380,4 @@ pub fn slide<'py>(
         (answers, shares)
     })?;
     Ok((out(py, found), out(py, missed), out(py, shares)))
-}
-
-#[pyfunction]
-pub fn search<'py>(
-    py: Python<'py>,
-    block: BlockIn,
-    cut_offsets: In<i64>,
-    cuts: In<i64>,
-) -> PyResult<Out<'py, i32>> {
-    let (block, cut_offsets, cuts) = (block.block(), &cut_offsets[..], &cuts[..]);
-    Ok(out(py, released(py, || crate::search::search(&block, cuts, cut_offsets))?))
-}
-
-#[pyfunction]
-pub fn levels<'py>(py: Python<'py>, block: BlockIn, knots: SummaryIn) -> PyResult<Floats<'py>> {
-    let knots = Knots { offsets: &knots.0, keys: &knots.1, starts: &knots.2, ends: &knots.3 };
-    let block = block.block();
-    Ok(out(py, released(py, || crate::search::levels(&block, &knots))?))
 }

@@ -94,11 +94,11 @@ class CpuKernels(Kernels):
         one_group = np.zeros(len(weights), np.uint32), np.array([len(weights)])
         return self.unstored_by_group(block, weights, *one_group)
 
-    def search(self, block: Block, cuts: Ragged) -> Any:
-        return _core.search(for_core(block), cuts.offsets, cuts.arrays[0])
+    def search(self, block: Block, cuts: Ragged, homes: Any = None) -> Any:
+        return _core.search(for_core(block), cuts.offsets, cuts.arrays[0], homes)
 
-    def levels(self, block: Block, knots: Ragged) -> Any:
-        return block.shaped(_core.levels(for_core(block), _flat(knots)))
+    def levels(self, block: Block, knots: Ragged, homes: Any = None) -> Any:
+        return block.shaped(_core.levels(for_core(block), _flat(knots), homes))
 
     def tally(self, block: Block | Pages, weights: Any, cuts: Ragged, collect: Flags) -> Slots:
         totals, offsets, *collected = _core.tally(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,6 @@ from dask_strata.columns.ragged import Ints, Ragged
 from dask_strata.columns.types import Types
 from dask_strata.errors import InvalidTypeError
 from dask_strata.partition import Partition
-from dask_strata.sketches.backends import kernels_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,11 +21,22 @@ class Cuts:
 
     names: pd.Index
     types: Types
-    #: Ascending keys, and then whatever goes with each.
+    #: Ascending keys, and then whatever goes with each. Each column has `height` neighbouring ones.
     segments: Ragged
 
+    @property
+    def height(self) -> int:
+        return len(self.segments) // max(len(self.names), 1)
+
+    def of_columns(self, segments: Ragged, columns: Ints) -> Ragged:
+        """Those of some columns. Neighbours share the memory of `segments`."""
+        height = self.height
+        if len(columns) and (np.diff(columns) == 1).all():
+            return segments.between(columns[0] * height, (columns[-1] + 1) * height)
+        return segments.take((columns[:, None] * height + np.arange(height)).ravel())
+
     def take(self, columns: Ints) -> Self:
-        names, segments = self.names.take(columns), self.segments.take(columns)
+        names, segments = self.names.take(columns), self.of_columns(self.segments, columns)
         return replace(self, names=names, types=self.types[columns], segments=segments)
 
     def blocks(self, partition: Partition) -> Iterator[tuple[Block, Ragged]]:
@@ -40,14 +50,9 @@ class Cuts:
             else:
                 yield from (self._alike(block.column(i)) for i in range(len(fitted)))
 
-    def search(self, partition: Partition) -> Iterator[tuple[Block, Ragged, Any]]:
-        """Like `blocks`, and how many cuts lie below each value, or -1 where it is missing."""
-        kernels = kernels_for(partition.device)
-        for block, segments in self.blocks(partition):
-            yield block, segments, block.shaped(kernels.search(block, segments))
-
     def _alike(self, block: Block) -> tuple[Block, Ragged]:
-        fitted, segments = self.types[block.positions], self.segments.take(block.positions)
+        fitted = self.types[block.positions]
+        segments = self.of_columns(self.segments, block.positions)
         wide = block.widened_type(fitted[0])
         if block.type == types.NULL or (wide is None and _only_nan(block)):
             return block, segments
@@ -61,11 +66,19 @@ class Cuts:
                 f"Column {self.names[block.positions[0]]!r} was {fitted[0]} when it was fitted, "
                 f"but is {found} here. Give it the type that it had."
             )
-        if (fitted != wide).any():
-            for source, columns in types.by_type(fitted):
-                places = segments.places(columns)
-                segments.arrays[0][places] = types.rekey(segments.arrays[0][places], source, wide)
+        # Floats of every width have the same keys.
+        if any(each != wide and types.family(each) != "float" for each in set(fitted)):
+            keys = segments.arrays[0].copy()
+            for source, places in places_by_type(fitted, segments):
+                keys[places] = types.rekey(keys[places], source, wide)
+            segments = segments.with_first(keys)
         return block.converted(wide), segments
+
+
+def places_by_type(kinds: Types, segments: Ragged) -> Iterator[tuple[str, Ints]]:
+    """Each type, and the indices of its columns' items. Every column has equally many segments."""
+    by_column = Ragged(segments.offsets[:: len(segments) // len(kinds)], ())
+    return ((type_, by_column.places(columns)) for type_, columns in types.by_type(kinds))
 
 
 def _only_nan(block: Block) -> bool:

@@ -1,7 +1,7 @@
 """The kernels that run on the host whatever the device, and blocks as the compiled core takes them.
 
 Group keys are in Arrow on the host, moments are a few numbers a segment, and only the host holds
-whole columns.
+whole columns and finished summaries.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ import numpy as np
 from dask_strata import _core
 from dask_strata.columns import types
 from dask_strata.columns.blocks import Block
-from dask_strata.columns.ragged import Flags, Floats, Ints
+from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged
 from dask_strata.columns.types import Keys, Types
 from dask_strata.device import to_host
 from dask_strata.partition import Pages
@@ -73,6 +73,24 @@ class HostKernels:
         parts = [(for_core(own), np.searchsorted(columns, own.positions)) for own in blocks]
         total, keys = _core.quantiles(parts, len(columns), nonzero, lambda n: ranks_of(n).ravel())
         return total, keys.reshape(len(columns), len(keys) // len(columns))
+
+    def knots(self, entries: Ragged, weighted: bool, parts: int) -> Ragged:
+        """Each segment's ends, its heavy values, and entries that divide the rest evenly, which
+        make at most `parts` steps. They come as `Kernels.levels` takes them."""
+        offsets, *arrays = _core.knots((entries.offsets, *entries.arrays), weighted, parts)
+        return Ragged(offsets, tuple(arrays))
+
+    def edges(self, entries: Ragged, weighted: bool, n_bins: int) -> Ragged:
+        """The inner edges of each segment's bins: keys, and whether the edge lies just under it."""
+        offsets, *arrays = _core.edges((entries.offsets, *entries.arrays), weighted, n_bins)
+        return Ragged(offsets, tuple(arrays))
+
+    def deciding_ranks(
+        self, below: Floats, upto: Floats, weighted: bool, n_bins: int
+    ) -> tuple[Floats, Floats]:
+        """For one segment, the ranks between which no heavy value can hide, and then those on
+        which its `edges` depend if none does."""
+        return _core.deciding_ranks(below, upto, weighted, n_bins)
 
 
 def families_of(kinds: Types) -> Ints:

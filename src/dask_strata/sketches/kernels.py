@@ -147,18 +147,19 @@ class Kernels(HostKernels, ABC):
         """For each sparse column, the number and weight of its unstored rows that have weight."""
 
     @abstractmethod
-    def search(self, block: Block, cuts: Ragged) -> Any:
+    def search(self, block: Block, cuts: Ragged, homes: Any = None) -> Any:
         """For each stored value, the number of its column's cuts below it, or -1 if it is missing.
 
-        The result is int32, on this device.
+        `homes` give each value a segment of `cuts` in place of its column's. They and the result
+        are flat, int32, and on this device.
         """
 
     @abstractmethod
-    def levels(self, block: Block, knots: Ragged) -> Any:
+    def levels(self, block: Block, knots: Ragged, homes: Any = None) -> Any:
         """Each stored value's level from 0 to 1, which is linear between its column's knots.
 
         Knots are ascending keys, and then the levels at which each starts and ends. A value on a
-        knot gets their middle, but on the first 0 and on the last 1.
+        knot gets their middle, but on the first 0 and on the last 1. `homes` are as for `search`.
         The result is float64, on this device, and shaped as the block is.
         """
 

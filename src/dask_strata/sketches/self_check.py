@@ -1,5 +1,6 @@
 """Holds a device's kernels to NumPy, so that a wrong kernel is an error and not a wrong answer."""
 
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -148,6 +149,16 @@ class _Case:
         )
         levels = np.where(self.present, [*map(np.interp, values, knots, steps)], np.nan)
         _require("levels", np.isclose(to_host(kernels.levels(block, cuts)), levels, equal_nan=True))
+
+        # By group, each row takes the cuts of another column.
+        homes = ((np.arange(3)[:, None] + self.group_of) % 3).astype(np.int32)
+        placed = kernels.put(homes.ravel())
+        among = np.choose(homes, [np.searchsorted(own, self.keys) for own in segments])
+        among = np.where(self.present, among, -1)
+        _same("groups' bins", kernels.search(block, cuts, placed), among.ravel())
+        levels = np.choose(homes, [*map(partial(np.interp, values), knots, steps)])
+        levels, found = np.where(self.present, levels, np.nan), kernels.levels(block, cuts, placed)
+        _require("groups' levels", np.isclose(to_host(found), levels, equal_nan=True))
 
         offsets = offsets_of(cuts.lengths + 1)
         collect = np.arange(offsets[-1]) % 4 == 1

@@ -151,6 +151,14 @@ def test_bin_writes_codes_and_bins_that_serve_again(events):
     assert sorted(os.listdir()) == ["codes", "events", "late", "more"]
 
 
+def test_bin_by_group_keeps_the_keys():
+    write_day(1, pd.DataFrame({"x": [1, 2, 10, 20, 30], "k": [7, 7, 8, 8, 8]}))
+    assert strata_json("bin", "events", "-o", "codes", "--by", "k")["bins"] == {"x": 3}
+    strata("bin", "events", "-o", "again", "--binner", "codes/_binner", "--columns", "x")
+    for name in "codes", "again":
+        assert pd.read_parquet(name).to_dict("list") == {"x": [0, 1, 0, 1, 2], "k": [7, 7, 8, 8, 8]}
+
+
 def test_kept_columns_come_back_as_they_were():
     keys = {"big": pd.array([2**62 + 1, None]), "tags": [[1], []], "price": [Decimal("1.5")] * 2}
     write_day(1, pd.DataFrame({"x": [1, 2], **keys}))

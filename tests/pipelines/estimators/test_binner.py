@@ -7,6 +7,7 @@ import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 from oracles import columns, cut_up, frame_of, inverted_cdf, partitioned
+from sklearn.preprocessing import KBinsDiscretizer
 
 import dask_strata as ds
 
@@ -186,3 +187,50 @@ def test_a_sketch_too_coarse_for_the_bins_warns():
     sketch = ds.sketch(np.arange(10_000), eps=0.1).compute()
     with pytest.warns(UserWarning, match="eps=0.001"):
         ds.QuantileBinner.from_sketch(sketch)
+
+
+def test_the_inverse_is_scikit_learns():
+    values = np.random.default_rng(4).lognormal(size=(800, 3))
+    theirs = KBinsDiscretizer(8, encode="ordinal", quantile_method="inverted_cdf").fit(values)
+    binner = ds.QuantileBinner(8).fit(values)
+    codes = binner.transform(values)
+    expected = theirs.inverse_transform(codes)
+    np.testing.assert_allclose(binner.inverse_transform(codes), expected)
+    lazy = binner.inverse_transform(da.from_array(codes, chunks=(300, 2)))
+    np.testing.assert_allclose(lazy.compute(), expected)
+
+
+@pytest.mark.slow
+@given(columns(most_rows=2000), st.sampled_from([2, 7, 255]))
+def test_the_inverse_lies_in_its_bin(column, n_bins):
+    frame, name = frame_of(*column[1:])
+    binner = ds.QuantileBinner(n_bins).fit(frame, sample_weight=name)
+    codes = binner.transform(frame)
+    back = binner.inverse_transform(codes)
+    assert back["x"].isna().equals(codes["x"] == n_bins)
+    # Floats cannot tell the largest whole numbers apart.
+    if frame["x"].dtype.kind not in "iu" or frame["x"].astype(float).abs().max() < 2**52:
+        pd.testing.assert_frame_equal(binner.transform(back), codes)
+
+
+def test_the_inverse_of_whole_numbers_times_and_infinities():
+    days = pd.to_datetime(["2024-01-01", "2024-01-03", None], utc=True)
+    frame = pd.DataFrame({"n": [3, 4, 8], "t": days, "x": [-np.inf, 1, np.inf], "none": np.nan})
+    binner = ds.QuantileBinner().fit(frame)
+    expected = frame.assign(n=[3.0, 4, 6], t=days - pd.to_timedelta([0, 1, 0], "D").as_unit("s"))
+    back = binner.inverse_transform(binner.transform(frame))
+    pd.testing.assert_frame_equal(back, expected.assign(x=[-np.inf, 1, 1]))
+
+
+@pytest.mark.parametrize("code", [3, -1, 0.5, np.inf])
+def test_what_is_no_code_has_no_inverse(code):
+    binner = ds.QuantileBinner().fit(pd.DataFrame({"a": [1.0, 2, 3], "b": [1.0, 2, 3]}))
+    with pytest.raises(ds.StrataError, match=f"'b' has the value {code}"):
+        binner.inverse_transform(pd.DataFrame({"a": [0.0, 1], "b": [0.0, code]}))
+
+
+def test_the_inverse_of_sparse_codes_keeps_the_zeros():
+    dense = np.array([[-3.0], [-1], [0], [0], [2], [np.nan]])
+    binner = ds.QuantileBinner().fit(dense)
+    back = binner.inverse_transform(binner.transform(scipy.sparse.csr_array(dense)))
+    np.testing.assert_array_equal(back.toarray()[:, 0], [-3, -2, 0, 0, 1, np.nan])

@@ -1,4 +1,4 @@
-"""One contract for both estimators."""
+"""One contract for the three estimators."""
 
 import dask.dataframe as dd
 import numpy as np
@@ -17,15 +17,24 @@ import dask_strata as ds
 
 @pytest.mark.slow
 @parametrize_with_checks(
-    [ds.QuantileBinner(), ds.QuantileBinner(4, exact=True), ds.QuantileTransformer()]
+    [
+        ds.QuantileBinner(),
+        ds.QuantileBinner(4, exact=True),
+        ds.QuantileTransformer(),
+        ds.RobustScaler(),
+        ds.RobustScaler(clip=(1, 99), impute=True),
+    ]
 )
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
 
-@pytest.fixture(params=[ds.QuantileBinner, ds.QuantileTransformer])
+@pytest.fixture(params=[ds.QuantileBinner, ds.QuantileTransformer, ds.RobustScaler])
 def kind(request):
     return request.param
+
+
+with_weights = pytest.mark.parametrize("kind", [ds.QuantileBinner, ds.QuantileTransformer])
 
 
 @pytest.fixture
@@ -35,6 +44,7 @@ def frame():
     return pd.DataFrame({"x": rng.normal(size=3000), "text": "a", "t": days, "none": np.nan})
 
 
+@with_weights
 def test_a_stored_sketch_gives_what_fit_does(kind, frame, tmp_path):
     ds.sketch(frame).compute().save(tmp_path / "sketch")
     made = kind.from_sketch(ds.Sketch.load(tmp_path / "sketch"))
@@ -42,7 +52,7 @@ def test_a_stored_sketch_gives_what_fit_does(kind, frame, tmp_path):
 
 
 def test_save_and_load(kind, frame, tmp_path):
-    fitted = kind(columns=["t", "x"]).fit(frame)
+    fitted = kind(columns=["none", "x"] if kind is ds.RobustScaler else ["t", "x"]).fit(frame)
     fitted.save(tmp_path / "fitted")
     loaded = kind.load(tmp_path / "fitted")
     assert loaded.get_params() == fitted.get_params()
@@ -82,6 +92,7 @@ def test_numbered_columns_match_by_their_numbers(kind):
     np.testing.assert_array_equal(some, np.where([True, False, True], expected, values))
 
 
+@with_weights
 def test_set_output_keeps_names_and_laziness(kind):
     frame = pd.DataFrame({"w": 1.0, "x": [3.0, 1.0], "text": "a"})
     fitted = kind().set_output(transform="pandas").fit(frame[["w", "x"]], sample_weight="w")
@@ -95,6 +106,7 @@ def test_the_result_shares_no_memory_with_the_input(kind):
     assert not np.shares_memory(kind(columns="x").fit_transform(frame)["kept"], frame["kept"])
 
 
+@with_weights
 def test_columns_of_none_and_columns_with_levels(kind):
     frame = pd.DataFrame({("a", "x"): [1, 2], ("a", "w"): [1, 3], ("b", ""): [None, None]})
     result = kind().fit(frame, sample_weight=("a", "w")).transform(frame)

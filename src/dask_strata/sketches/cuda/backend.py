@@ -143,12 +143,12 @@ class CudaKernels(Kernels):
             weight[column] = float(others.sum())
         return count, weight
 
-    def search(self, block: Block, cuts: Ragged) -> Any:
-        return Columns(block, None).among("search", cuts, np.int32)
+    def search(self, block: Block, cuts: Ragged, homes: Any = None) -> Any:
+        return Columns(block, None).among("search", cuts, homes, np.int32)
 
-    def levels(self, block: Block, knots: Ragged) -> Any:
+    def levels(self, block: Block, knots: Ragged, homes: Any = None) -> Any:
         ends = map(self.put, knots.arrays[1:])
-        return block.shaped(Columns(block, None).among("levels", knots, np.float64, *ends))
+        return block.shaped(Columns(block, None).among("levels", knots, homes, np.float64, *ends))
 
     def tally(self, block: Any, weights: Any, cuts: Ragged, collect: Flags) -> Slots:
         return counting.tally(Columns(block, self.put(weights)), cuts, collect)

@@ -94,9 +94,11 @@ class Columns:
         self.read("measure", self.gpu.put(families), found, shared=shared)
         return found
 
-    def among(self, name: str, cuts: Ragged, dtype: Any, *args: Any) -> Any:
+    def among(self, name: str, cuts: Ragged, homes: Any, dtype: Any, *args: Any) -> Any:
         """The result for each value of a kernel that searches `cuts`."""
         found, put = self.gpu.xp.empty(self.size, dtype), self.gpu.put
         room = min(1 << int(cuts.lengths.max(initial=0)).bit_length(), _MOST_TREE)
-        self.read(name, put(cuts.arrays[0]), put(cuts.offsets), room, *args, found, shared=8 * room)
+        room = room if homes is None else 0
+        given = put(cuts.arrays[0]), put(cuts.offsets), put(homes, np.int32), room
+        self.read(name, *given, *args, found, shared=8 * room)
         return found

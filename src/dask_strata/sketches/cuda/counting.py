@@ -83,7 +83,7 @@ def tally(columns: Columns, cuts: Ragged, collect: Flags) -> Slots:
     """The totals come to the host, and the collected values stay."""
     gpu, xp, widths = columns.gpu, columns.gpu.xp, cuts.lengths + 1
     slot_offsets = offsets_of(widths)
-    slots = gpu.put(slot_offsets), columns.among("search", cuts, np.int32), None, None
+    slots = gpu.put(slot_offsets), columns.among("search", cuts, None, np.int32), None, None
     table, facts = columns.count(widths, slots)
     ends = [xp.full(len(collect), blank, np.int64) for blank in (HIGHEST, LOWEST)]
     columns.read("widen_ends", *slots, *table, *ends)

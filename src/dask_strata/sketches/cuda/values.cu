@@ -460,8 +460,9 @@ KERNEL widen_ends(VALUES, SLOTS, TABLE, i64* lowest, i64* highest) {
 }
 
 // A column's sorted cuts. Fewer than `room` are searched as a tree in shared memory, laid out level
-// by level to spread over its banks.
-#define CUTS const i64* cuts, const i64* cut_offsets, i64 room
+// by level to spread over its banks. With `homes`, each value has a segment of its own, and `room`
+// is 0.
+#define CUTS const i64* cuts, const i64* cut_offsets, const int* homes, i64 room
 
 struct Searcher {
     const i64* own;
@@ -480,6 +481,15 @@ struct Searcher {
         __syncthreads();
     }
 
+    // The searcher of value `i`.
+    __device__ Searcher of(i64 i, CUTS) const {
+        Searcher found = *this;
+        if (!homes) return found;
+        found.own = cuts + cut_offsets[homes[i]];
+        found.size = (int)(cut_offsets[homes[i] + 1] - cut_offsets[homes[i]]);
+        return found;
+    }
+
     __device__ int under(i64 key) const {
         if (!near) return (int)first_from(own, 0, size, key);
         int node = 1;
@@ -491,8 +501,9 @@ struct Searcher {
 // How many of its column's cuts lie below each value, or -1 where it is missing.
 KERNEL search(VALUES, CUTS, int* slots) {
     const Reader in = READER;
-    const Searcher among(in.column, cuts, cut_offsets, room);
+    const Searcher column(in.column, cuts, cut_offsets, homes, room);
     in.each([&](i64 i, State state, Key key) {
+        const Searcher among = column.of(i, cuts, cut_offsets, homes, room);
         slots[i] = state == MISSING ? -1 : among.under(in.wide(key));
     });
 }
@@ -504,25 +515,26 @@ __device__ double float_of(i64 key) {
 // Each value's level between its column's knots, as Kernels.levels defines it.
 KERNEL levels(VALUES, CUTS, const double* starts, const double* ends, double* found) {
     const Reader in = READER;
-    const Searcher knots(in.column, cuts, cut_offsets, room);
-    starts += cut_offsets[in.column], ends += cut_offsets[in.column];
+    const Searcher column(in.column, cuts, cut_offsets, homes, room);
     const double inf = __longlong_as_double(0x7FF0000000000000ll);
     const auto distance = [&](i64 high, i64 low) {
         return infinity ? float_of(high) - float_of(low) : (double)((u64)high - (u64)low);
     };
-    const auto level = [&](i64 key) {
+    const auto level = [&](const Searcher& knots, i64 key) {
         const int s = knots.under(key);
+        const i64 next = knots.own - cuts + s;
         if (s == 0 || s == knots.size) return s ? 1.0 : 0.0;
         const i64 left = knots.own[s - 1], right = knots.own[s];
-        if (key == right) return s == knots.size - 1 ? 1.0 : (starts[s] + ends[s]) / 2;
-        const double base = infinity && float_of(left) == -inf ? starts[s] : ends[s - 1];
+        if (key == right) return s == knots.size - 1 ? 1.0 : (starts[next] + ends[next]) / 2;
+        const double base = infinity && float_of(left) == -inf ? starts[next] : ends[next - 1];
         const double width = distance(right, left);
-        return width < inf ? base + distance(key, left) / width * (starts[s] - base) : base;
+        return width < inf ? base + distance(key, left) / width * (starts[next] - base) : base;
     };
     Key key;
     EACH(i, in.first, in.last) {
+        const Searcher knots = column.of(i, cuts, cut_offsets, homes, room);
         const bool blank = in.read(i, key) == MISSING || !knots.size;
-        found[i] = blank ? __longlong_as_double(0x7FF8000000000000ll) : level(in.wide(key));
+        found[i] = blank ? __longlong_as_double(0x7FF8000000000000ll) : level(knots, in.wide(key));
     }
 }
 

@@ -10,16 +10,16 @@ from dataclasses import replace
 import numpy as np
 
 from dask_strata.columns import types
-from dask_strata.columns.ragged import Flags, Floats
+from dask_strata.columns.ragged import Flags, Floats, Ints
 from dask_strata.columns.types import Keys
+from dask_strata.sketches.backends import kernels_for
 from dask_strata.sketches.exact.brackets import MOST_CUTS, request_of
 from dask_strata.sketches.exact.changes import ExpectedTally
 from dask_strata.sketches.exact.tally import Request, Tally, with_zero
 from dask_strata.sketches.merging import precision
 from dask_strata.sketches.summary import ENTRY_DTYPES, Summary
 from dask_strata.sketches.table import TableSummary
-from dask_strata.sketches.transforms.bins import cut_ranks
-from dask_strata.sketches.transforms.spacing import Column, heavy_entries, light_ranks, tie
+from dask_strata.sketches.transforms.spacing import Column, tie
 
 
 class Search:
@@ -45,8 +45,11 @@ class Search:
                 wanted[column] = ranks - tie(total, weighted=self._summary.weighted)
         return wanted
 
-    def requests(self, found: Mapping[int, Keys]) -> Iterator[Request]:
-        """Requests that give each key a slot of its own. A column without a new key is done."""
+    def requests(self, found: Mapping[int, Keys]) -> Iterator[tuple[Ints, Request]]:
+        """Requests that give each key a slot of its own, each behind the numbers of its columns.
+
+        A column without a new key is done.
+        """
         asked: dict[int, tuple[Keys, Flags, int]] = {}
         self._open, size = set(), 0
         for column, new in found.items():
@@ -60,13 +63,12 @@ class Search:
             asked[column] = cuts, np.zeros(len(cuts) + 1, bool), zero
             size += len(cuts)
             if size >= MOST_CUTS:
-                yield request_of(self._summary, asked)
+                yield np.array(list(asked)), request_of(self._summary, asked)
                 asked, size = {}, 0
         if asked:
-            yield request_of(self._summary, asked)
+            yield np.array(list(asked)), request_of(self._summary, asked)
 
-    def learn(self, request: Request, tally: Tally) -> None:
-        columns = self._summary.names.get_indexer(request.cuts.names)
+    def learn(self, columns: Ints, request: Request, tally: Tally) -> None:
         ExpectedTally.of(self._summary, columns, request).check(tally)
         for i, column in enumerate(columns.tolist()):
             keys = self._keys[column]
@@ -76,18 +78,20 @@ class Search:
             self._known[column] = Column(keys, passed[slots], passed[slots + 1], weighted)
 
     def summary(self) -> TableSummary:
-        segments = [self._known.get(i, own)[:3] for i, own in enumerate(self._summary.entries)]
-        return replace(self._summary, entries=Summary.of_segments(segments, ENTRY_DTYPES))
+        entries, known = self._summary.entries, np.array(list(self._known), np.int64)
+        found = Summary.of_segments([own[:3] for own in self._known.values()], ENTRY_DTYPES)
+        others = np.arange(len(entries))
+        others[known] = -1
+        parts = [(others, entries), (known, found)]
+        return replace(self._summary, entries=kernels_for("cpu").gather(len(entries), parts))
 
 
 def further_ranks(column: Column, n_bins: int) -> Floats:
     """The ranks that the exact entries of `column` do not answer yet."""
-    heavy = heavy_entries(column, n_bins)
-    # A value heavy enough for a bin of its own cannot hide between these.
-    ranks = _unanswered(column, light_ranks(column, heavy, n_bins))
+    light, cuts = kernels_for("cpu").deciding_ranks(*column[1:], n_bins)
+    ranks = _unanswered(column, light)
     if not len(ranks):
-        under_heavy = column.below[heavy]
-        ranks = _unanswered(column, np.union1d(cut_ranks(column, heavy, n_bins)[0], under_heavy))
+        ranks = _unanswered(column, np.unique(cuts))
     if not len(ranks) and len(column.keys) <= n_bins:
         # Ties have left too few entries to fill the bins, so look into the gaps.
         gaps = column.below[1:] - column.upto[:-1]

@@ -1,6 +1,6 @@
 """The stored form of a settled summary by group."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from dask_strata import storage
 from dask_strata.columns.ragged import Ragged
-from dask_strata.sketches.groups.keys import GroupKey
+from dask_strata.sketches.groups.keys import GroupKey, KeyColumns
 from dask_strata.sketches.groups.periods import Period
 from dask_strata.sketches.groups.summary import GroupSummary, RowCounts
 from dask_strata.sketches.table import TableSummary
@@ -18,14 +18,20 @@ from dask_strata.sketches.table import TableSummary
 
 def pack(summary: GroupSummary) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """What the manifest says of each key, and the parts besides those of any sketch."""
-    parts = {
-        "groups": pa.table({str(i): column for i, column in enumerate(summary.keys)}),
+    by, parts = pack_keys(summary.by, summary.keys)
+    return by, parts | {
         "rows": summary.row_counts.rows,
         "value_offsets": summary.values.offsets,
         "values": summary.values.arrays[0],
     }
+
+
+def pack_keys(
+    keys: Sequence[GroupKey], columns: KeyColumns
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    parts = {"groups": pa.table({str(i): column for i, column in enumerate(columns)})}
     by = []
-    for i, key in enumerate(summary.by):
+    for i, key in enumerate(keys):
         period = key.period and asdict(key.period)
         ordered = key.categories and bool(key.categories.ordered)
         by.append(
@@ -36,7 +42,7 @@ def pack(summary: GroupSummary) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     return by, parts
 
 
-def unpack(table: TableSummary, by: list[Mapping[str, Any]], parts: Any) -> GroupSummary:
+def unpack_keys(by: list[Mapping[str, Any]], parts: Any) -> tuple[tuple[GroupKey, ...], KeyColumns]:
     keys = []
     for i, key in enumerate(by):
         [name], categories = storage.names_from_json([key["name"]]), None
@@ -44,8 +50,12 @@ def unpack(table: TableSummary, by: list[Mapping[str, Any]], parts: Any) -> Grou
             levels = pd.Index(parts[f"categories_{i}"][0].to_pandas()).rename(None)
             categories = pd.CategoricalDtype(levels, key["ordered"])
         keys.append(GroupKey(name, key["period"] and Period(**key["period"]), categories))
+    return tuple(keys), [column.combine_chunks() for column in parts["groups"].columns]
+
+
+def unpack(table: TableSummary, by: list[Mapping[str, Any]], parts: Any) -> GroupSummary:
     return GroupSummary(
-        tuple(keys), [column.combine_chunks() for column in parts["groups"].columns], table.names,
+        *unpack_keys(by, parts), table.names,
         table.types, Ragged(parts["value_offsets"], (np.asarray(parts["values"]),)),
         table.entries if table.entries.size else None,
         RowCounts(parts["rows"], table.count, table.missing), table.n_rows, table.eps,

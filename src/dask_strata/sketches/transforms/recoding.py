@@ -12,8 +12,9 @@ import pandas as pd
 from dask_strata.columns.ragged import Ints, indices_of
 from dask_strata.device import array_module, on_gpu, to_host
 from dask_strata.errors import InvalidValueError
-from dask_strata.partition import Partition, Schema, is_sparse
+from dask_strata.partition import Partition, Schema, is_sparse, name_index
 from dask_strata.sketches.transforms.coders import Coder
+from dask_strata.sketches.transforms.groups import Groups
 
 #: The number of a column that was not fitted. Blocks leave out what lies beyond the last.
 UNFITTED = np.iinfo(np.int64).max
@@ -22,20 +23,31 @@ UNFITTED = np.iinfo(np.int64).max
 @dataclass(frozen=True, eq=False)
 class Recoding:
     coder: Coder
-    #: The columns of the result. A partition's positions must refer to it too.
+    groups: Groups
+    #: What the data calls the groups' keys.
+    keys: pd.Index
+    #: The columns of the result.
     schema: Schema
     #: For each of them, its number in the coder.
     numbers: Ints
 
+    @property
+    def inputs(self) -> pd.Index:
+        """The columns to which a partition's positions refer: the result's, and any other keys."""
+        others = self.keys[self.schema.find(self.keys) < 0]
+        return name_index([*self.schema.names, *others]) if len(others) else self.schema.names
+
     def take(self, positions: Ints) -> "Recoding":
-        return Recoding(self.coder, self.schema.take(positions), self.numbers[positions])
+        return replace(self, schema=self.schema.take(positions), numbers=self.numbers[positions])
 
     def __call__(self, partition: Partition) -> Partition:
-        frame, frame_positions = self._frame(partition)
-        matrix = None if partition.matrix is None else self._matrix(partition)
+        groups = self.groups.of_rows(partition, self.inputs.get_indexer(self.keys))
+        partition = partition.without_columns_from(len(self.schema))
+        frame, frame_positions = self._frame(partition, groups)
+        matrix = None if partition.matrix is None else self._matrix(partition, groups)
         return replace(partition, table=frame, frame_positions=frame_positions, matrix=matrix)
 
-    def _frame(self, partition: Partition) -> tuple[Any, Ints]:
+    def _frame(self, partition: Partition, groups: Any) -> tuple[Any, Ints]:
         frame, numbers = partition.table, self.numbers[partition.frame_positions]
         columns = {
             position: partition.column(position).reset_index(drop=True).copy()
@@ -44,7 +56,7 @@ class Recoding:
         fitted = np.flatnonzero((self.numbers != UNFITTED) & ~self.schema.in_matrix)
         position_of = dict(zip(self.numbers[fitted].tolist(), fitted.tolist(), strict=True))
         alone = replace(partition, frame_positions=numbers, matrix_positions=numbers[:0])
-        for block, results in self.coder(alone):
+        for block, results in self.coder(alone, groups):
             results = results if on_gpu(frame) else to_host(results)
             for number, own in zip(block.positions.tolist(), results, strict=True):
                 position = position_of.pop(number)
@@ -61,7 +73,7 @@ class Recoding:
         result.index = frame.index
         return result, np.array(sorted(columns), np.int64)
 
-    def _matrix(self, partition: Partition) -> Any:
+    def _matrix(self, partition: Partition, groups: Any) -> Any:
         given, positions = partition.matrix, partition.matrix_positions
         numbers, dtype = self.numbers[positions], self.schema.dtypes[positions[0]]
         local_of = pd.Series(np.arange(len(numbers)), numbers)[numbers != UNFITTED]
@@ -80,7 +92,7 @@ class Recoding:
         alone = replace(
             partition, frame_positions=numbers[:0], matrix=matrix, matrix_positions=numbers
         )
-        for block, results in self.coder(alone):
+        for block, results in self.coder(alone, groups):
             at = local_of.to_numpy()[local_of.index.get_indexer(block.positions)]
             if sparse:
                 at = indices_of(offsets[at], offsets[at + 1] - offsets[at])
