@@ -26,7 +26,7 @@ def _leaf(partition: Partition, request: Request, weights: tuple[int, Hashable] 
     return tally(partition, request, weights and read_weights(partition, *weights))
 
 
-def _tallies(data: WeightedFeed, _: Ints, request: Request) -> Layer:
+def tallies_of(data: WeightedFeed, _: Ints, request: Request) -> Layer:
     data = data.only(request.cuts.names)
     return data.for_counting.map("exact_leaf", _leaf, request, data.weights, in_order=True)
 
@@ -66,7 +66,7 @@ def quantiles_by_passes(
     data: WeightedFeed, summary: TableSummary, q: Floats, method: str
 ) -> list[Keys | None]:
     """The answers for each of the summary's columns, or None for one without values."""
-    found = keys_by_passes(partial(_tallies, data), summary, q, method)
+    found = keys_by_passes(partial(tallies_of, data), summary, q, method)
     return [
         methods.answers(method, q, total, found[:, column], type_) if total > 0 else None
         for column, (total, type_) in enumerate(zip(summary.total, summary.types, strict=True))
@@ -75,7 +75,7 @@ def quantiles_by_passes(
 
 def summary_for_bins(data: WeightedFeed, summary: TableSummary, n_bins: int) -> TableSummary:
     """`summary` with exact entries, at ranks that do not depend on the partitioning."""
-    return searched(partial(_tallies, data), summary, n_bins)
+    return searched(partial(tallies_of, data), summary, n_bins)
 
 
 def searched(tallies: Tallies, summary: TableSummary, n_bins: int) -> TableSummary:

@@ -57,8 +57,11 @@ def compute(layer: Layer, **options: Any) -> list[Any]:
 
 def compute_here(layer: Layer) -> list[Any]:
     """As `compute`, for tasks that share an open file, and so must run in this process."""
-    get = dask.get if _scheduler() is dask.get else dask.threaded.get
-    return list(get(layer.graph, layer.keys))
+    return list(scheduler_here()(layer.graph, layer.keys))
+
+
+def scheduler_here() -> Any:
+    return dask.get if _scheduler() is dask.get else dask.threaded.get
 
 
 def on_cluster() -> bool:

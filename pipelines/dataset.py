@@ -20,6 +20,7 @@ from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
 from dask_strata.graphs.io.feeds import Feed, SourceFeed
 from dask_strata.graphs.io.indexing import open_files
 from dask_strata.index.row_features import RowFeatureIndex
+from dask_strata.pipelines.arrays.labelled import is_xarray
 from dask_strata.pipelines.roles import as_names, is_name
 from dask_strata.pipelines.views.hook import HtmlView
 from dask_strata.sources import frames
@@ -264,6 +265,11 @@ def _feed_of_files(
 
 
 def _feed_of_object(data: Any, row_total: float | None, wanted: set[Hashable] | None) -> Feed:
+    if is_xarray(data):
+        raise InvalidTypeError(
+            f"Only sketch, exact_quantile and quantile_along take an {type_name(data)}. Here, give "
+            "its .data or its .to_dask_dataframe()."
+        )
     if isinstance(data, pd.DataFrame) or (hasattr(type(data), "divisions") and data.ndim == 2):
         data = frame_with_fields(data, wanted)
     if dask.is_dask_collection(data):

@@ -11,6 +11,7 @@ from dask_strata.graphs import exact_groups
 from dask_strata.graphs.exact import quantiles_by_passes
 from dask_strata.graphs.held import held_quantiles
 from dask_strata.pipelines.answers import checked_quantiles, points_of
+from dask_strata.pipelines.arrays.tables import as_table
 from dask_strata.pipelines.grouping import group_keys, grouped_columns
 from dask_strata.pipelines.ordered import keep_ordered, ordered_columns, summary_of
 from dask_strata.sketches.exact import methods
@@ -74,6 +75,7 @@ def exact_quantile(
     See Also
     --------
     sketch : One pass, a proven error, and a result that merges and can be stored.
+    quantile_along : Quantiles along some of an array's dimensions.
 
     Examples
     --------
@@ -87,9 +89,11 @@ def exact_quantile(
     """
     shares = checked_quantiles(q)
     method = methods.checked(method, weighted=weights is not None)
-    if by is not None:
+    by = () if by is None else group_keys(by)
+    data, weights = as_table(data, [key.name for key in by], weights)
+    if by:
         grouped = grouped_columns(
-            data, group_keys(by), columns, weights, eps=_BRACKET_EPS, nonzero=bool(nonzero),
+            data, by, columns, weights, eps=_BRACKET_EPS, nonzero=bool(nonzero),
             n_quantiles=shares.size,
         )  # fmt: skip
         whole, index = exact_groups.quantiles(grouped, shares.ravel(), method)

@@ -21,7 +21,7 @@ from dask_strata.sketches.cuda import runtime
 
 #: That of an H100.
 SHARED_BYTES = 227 * 1024
-_MAY_BE_VIEWS = "view", "reshape", "ravel", "astype", "ascontiguousarray"
+_MAY_BE_VIEWS = "view", "reshape", "ravel", "transpose", "astype", "ascontiguousarray"
 
 
 @dataclass
@@ -133,7 +133,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         for name in ("dtype", "shape", "ndim", "size", "nbytes", "itemsize", "strides")
     )
     T = property(lambda self: ndarray(self._array.T))
-    view, reshape, ravel = map(_method, ("view", "reshape", "ravel"))
+    view, reshape, ravel, transpose = map(_method, ("view", "reshape", "ravel", "transpose"))
     astype, copy, clip = map(_method, ("astype", "copy", "clip"))
     sum, min, max, any, all = map(_method, ("sum", "min", "max", "any", "all"))
     __bool__, __int__, __float__ = map(_waiting, (bool, int, float))
@@ -231,6 +231,7 @@ def _module(name, **members):
 _FUNCTIONS = """
     abs ascontiguousarray ceil clip concatenate cumsum diff frexp full isinf isnan ldexp maximum
     minimum nan_to_num nansum ones rint searchsorted stack take tensordot einsum where zeros
+    broadcast_to nonzero
 """
 _TYPES = "float32 float64 int32 int64 uint64 nan"
 _DEVICE = SimpleNamespace(id=0, attributes={"MaxSharedMemoryPerBlockOptin": SHARED_BYTES})

@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 import dask
+import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -24,6 +25,15 @@ def cut_up(frame, n_parts, rng):
     """`frame` in partitions of random lengths, of which some may be empty."""
     ends = [0, *np.sort(rng.integers(0, len(frame) + 1, n_parts - 1)), len(frame)]
     return partitioned(*(frame.iloc[a:b] for a, b in pairwise(ends)))
+
+
+def chunked(values, rng):
+    """A Dask array in chunks of random lengths, of which some may be empty."""
+    ends = (np.sort(rng.integers(0, size + 1, rng.integers(3))) for size in values.shape)
+    chunks = [
+        np.diff([0, *own, size]).tolist() for own, size in zip(ends, values.shape, strict=True)
+    ]
+    return da.from_array(values, tuple(map(tuple, chunks)))
 
 
 def inverted_cdf(values, q, weights=None):

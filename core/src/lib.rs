@@ -2,8 +2,8 @@
 //!
 //! Values from memory (`block`) or from files (`pages`) are poured into a `bag`, one column at a
 //! time (`parts`). From a bag come a summary (`count`), its `moments`, exact answers (`select`) or
-//! a tally (`search`). Nothing here starts a thread, and every result is the same on every
-//! processor.
+//! a tally (`search`). An array's short series need no bag, and are sorted side by side (`lanes`).
+//! Nothing here starts a thread, and every result is the same on every processor.
 
 pub mod bag;
 pub mod block;
@@ -13,6 +13,7 @@ pub mod deal;
 pub mod entries;
 pub mod groups;
 pub mod keys;
+pub mod lanes;
 pub mod moments;
 pub mod pages;
 pub mod parts;

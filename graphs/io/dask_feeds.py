@@ -49,7 +49,7 @@ def _scaled(block: Any, total: float) -> Any:
     return scaled(as_matrix(block), total)
 
 
-def _inputs_of(collection: Any) -> Inputs:
+def inputs_of(collection: Any) -> Inputs:
     graph, keys = collection.__dask_graph__(), list(flatten(collection.__dask_keys__()))
     name = keys[0][0]
     if not isinstance(graph, HighLevelGraph) or name not in graph.layers:
@@ -146,7 +146,7 @@ class FrameFeed(Feed):
 
     def _inputs(self) -> tuple[Inputs, Selection]:
         # Tuned, two passes over different columns would differ in their partitions.
-        return _inputs_of(untuned(self._chosen_frame())), self._wanted()
+        return inputs_of(untuned(self._chosen_frame())), self._wanted()
 
     def map_frames(self, stage: str, function: Callable[..., Any], meta: Any, *args: Any) -> Any:
         # Built on the frame's own expression, the result can be assigned to it without a shuffle.
@@ -213,8 +213,8 @@ class ArrayFeed(Feed):
             if values.shape[0] == self.array.shape[0]:
                 values = values.rechunk(self.array.chunks[:1])
             if values.npartitions == self.npartitions:
-                return self._with(name, values.dtype, _inputs_of(values))
+                return self._with(name, values.dtype, inputs_of(values))
         return super().attach(name, values)
 
     def _inputs(self) -> tuple[Inputs, Selection]:
-        return _inputs_of(self.array), self.selection
+        return inputs_of(self.array), self.selection

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from dask_strata.errors import StrataError as StrataError
     from dask_strata.index.row_features import RowFeatureIndex as RowFeatureIndex
     from dask_strata.learning.nn.shards import shard_index as shard_index
+    from dask_strata.pipelines.arrays.quantiles import quantile_along as quantile_along
     from dask_strata.pipelines.clusters.connecting import connect as connect
     from dask_strata.pipelines.dataset import Dataset as Dataset
     from dask_strata.pipelines.dataset import open_dataset as open_dataset
@@ -43,6 +44,7 @@ _HOMES = {
     "connect": "pipelines.clusters.connecting",
     "exact_quantile": "pipelines.exact",
     "open_dataset": "pipelines.dataset",
+    "quantile_along": "pipelines.arrays.quantiles",
     "run_job": "pipelines.jobs.running",
     "shard_index": "learning.nn.shards",
     "sketch": "pipelines.sketching",

@@ -6,6 +6,7 @@ mod arrays;
 mod files;
 mod groups;
 mod moments;
+mod series;
 mod summaries;
 mod transforms;
 
@@ -25,6 +26,8 @@ mod _core {
     use super::groups::{by_range, deal, gather, mix, mix_texts, number, renumber, unstored};
     #[pymodule_export]
     use super::moments::{measure, pool, scale};
+    #[pymodule_export]
+    use super::series::{select_narrow, select_wide};
     #[pymodule_export]
     use super::summaries::{
         combine, count, quantiles, query, select, slide, sort, summarise, tally,

@@ -8,15 +8,29 @@ import numpy as np
 from dask_strata import _core
 from dask_strata.columns.blocks import Block
 from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged, offsets_of
+from dask_strata.columns.series import Series
 from dask_strata.columns.types import Keys
 from dask_strata.device import to_host
 from dask_strata.partition import Pages
 from dask_strata.sketches.host import for_core
-from dask_strata.sketches.kernels import BlockSummary, Dealt, Kernels, Precision, Segments, Slots
+from dask_strata.sketches.kernels import (
+    BlockSummary,
+    Dealt,
+    Kernels,
+    Precision,
+    RanksOf,
+    Segments,
+    Slots,
+)
 from dask_strata.sketches.summary import ENTRY_DTYPES, Summary
+
+#: By the bytes of a value, the longest series that are quicker to sort side by side.
+SIDE_BY_SIDE = {4: 2**14, 8: 2**12}
 
 
 class CpuKernels(Kernels):
+    slab_values = 2**20
+
     def put(self, array: Any) -> Any:
         return to_host(array)
 
@@ -60,6 +74,26 @@ class CpuKernels(Kernels):
 
     def select(self, values: Ragged, ranks: Ragged) -> Keys:
         return _core.select(_values(values), ranks.offsets, ranks.arrays[0])
+
+    def select_along(self, series: Series, ranks_of: RanksOf) -> tuple[Any, Any]:
+        dtype, (outer, _, inner) = series.pieces[0].dtype, series.pieces[0].shape
+        if series.weights is not None or series.longest > SIDE_BY_SIDE[dtype.itemsize]:
+            return super().select_along(series, ranks_of)
+        counts = np.arange(series.longest + 1.0)
+        places = (np.ceil(ranks_of(counts)).clip(1, counts.clip(1)) - 1).astype(np.uint32)
+        bits = [to_host(own).ravel().view(f"i{dtype.itemsize}") for own in series.pieces]
+        family = "float" if dtype.kind == "f" else "ticks" if series.has_ticks else "whole"
+        groups = series.groups or Ragged.single(np.arange(series.longest))
+        select = _core.select_narrow if dtype.itemsize == 4 else _core.select_wide
+        given = bits, family, outer, inner, groups.offsets, groups.arrays[0]
+        total, found = select(given, places.T.ravel(), len(places))
+        shape = series.n_groups, series.n_cells
+        return total.reshape(shape), found.view(dtype).reshape(-1, *shape)
+
+    def _select_columns(self, block: Block, weights: Any, ranks_of: RanksOf) -> tuple[Floats, Keys]:
+        if weights is not None:
+            return super()._select_columns(block, weights, ranks_of)
+        return self.quantiles([block], block.positions, False, lambda total: ranks_of(total).T)
 
     def sort(self, values: Ragged) -> Ints:
         return _core.sort(*_values(values))

@@ -1,18 +1,24 @@
 """The interface between the CPU and CUDA kernels and all that is written once above them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
+from dask_strata.columns import types
 from dask_strata.columns.blocks import Block
 from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged
+from dask_strata.columns.series import Series, values_of
 from dask_strata.columns.types import HIGHEST, Keys
 from dask_strata.partition import Pages
 from dask_strata.sketches.host import HostKernels
 from dask_strata.sketches.summary import Summary
 
 Segments = TypeVar("Segments", bound=Ragged)
+#: For an array of total weights, the ranks that are wanted of each, along a new first axis.
+RanksOf = Callable[[Floats], Floats]
 
 
 class Precision(NamedTuple):
@@ -70,6 +76,9 @@ class Kernels(HostKernels, ABC):
     Only the CPU is given `Pages`, and never with weights.
     """
 
+    #: So many values of an array's series are made into segments at a time.
+    slab_values = 2**24
+
     @abstractmethod
     def put(self, array: Any) -> Any:
         """A host or GPU array, on this device."""
@@ -116,6 +125,24 @@ class Kernels(HostKernels, ABC):
     @abstractmethod
     def select(self, values: Ragged, ranks: Ragged) -> Keys:
         """The first key, in order, to reach each of its segment's ranks, or zero."""
+
+    def select_along(self, series: Series, ranks_of: RanksOf) -> tuple[Any, Any]:
+        """For groups by cells, the weight; and for ranks by those, the raw value that reaches each.
+
+        Where there is no weight, that value means nothing.
+        """
+        blocks = series.blocks(self.put, self.slab_values)
+        parts = [self._select_columns(block, weights, ranks_of) for block, weights in blocks]
+        total, keys = map(np.concatenate, zip(*parts, strict=True))
+        shape = series.n_cells, series.n_groups
+        return total.reshape(shape).T, types.raw_of(keys, series.type).reshape(*shape, -1).T
+
+    def _select_columns(self, block: Block, weights: Any, ranks_of: RanksOf) -> tuple[Floats, Keys]:
+        """Each column's weight, and columns by ranks, the keys. `weights` are for each value."""
+        values = values_of(block, weights)
+        total = self.totals(values)
+        ranks = ranks_of(total).T
+        return total, self.select(values, Ragged.of_rows(ranks)).reshape(ranks.shape)
 
     @abstractmethod
     def sort(self, values: Ragged) -> Ints:

@@ -9,6 +9,7 @@ import numpy as np
 from dask_strata.columns import types
 from dask_strata.columns.blocks import Block
 from dask_strata.columns.ragged import Floats, Ragged, offsets_of
+from dask_strata.columns.series import Series
 from dask_strata.columns.types import Keys
 from dask_strata.device import SETTING, to_host
 from dask_strata.errors import DeviceError
@@ -30,6 +31,7 @@ def check_kernels(kernels: Kernels, sizes: tuple[int, ...] = (SHORT, COUNTED, LO
         case.summaries()
         case.slots()
         case.groups()
+        case.series()
 
 
 def _require(what: str, holds: Any) -> None:
@@ -196,3 +198,19 @@ class _Case:
         self._measured("groups' moments", kernels.measure(values, families), wanted)
         _same("distinct values", kernels.sort(values), [len(np.unique(own[0])) for own in wanted])
         _same("sorted values", values.arrays[0], np.concatenate([own[0] for own in wanted]))
+
+    def series(self) -> None:
+        """The columns as the series of three cells, in two pieces, with each group's steps."""
+        array = self.block.shaped(self.block.values).T[None]
+        steps = [(np.flatnonzero(self.group_of == group),) for group in range(_N_GROUPS)]
+        pieces, groups = np.array_split(array, 2, axis=1), Ragged.of_segments(steps, [np.int64])
+        weights = None if self.given is None else self.weights[None]
+        series = Series(self.block.type, pieces, groups, weights)
+        total, found = self.kernels.select_along(series, lambda total: _SHARES[:, None] * total)
+        for (group, (own,)), cell in product(enumerate(steps), range(3)):
+            own = own[~np.isnan(array[0, own, cell]) & (self.weights[own] > 0)]
+            own = own[array[0, own, cell].argsort()]
+            passed = np.cumsum(self.weights[own])
+            wanted = array[0, own[np.searchsorted(passed, _SHARES * passed[-1])], cell]
+            _same("series' weights", total[group, cell], passed[-1])
+            _same("quantiles along an axis", found[:, group, cell], wanted)

@@ -83,14 +83,25 @@ def answers(method: str, q: Floats, total: Any, found: Keys, type_: str) -> Keys
     """Keys of `result_type`, from the keys that were `found` at the `wanted_ranks`."""
     if len(found) == 1:
         return np.asarray(found[0])
-    place = _place(method, q, total)
-    share = place - np.floor(place)
+    share = share_of_higher(method, q, total)
     if result_type(method, type_) != "float64":
         apart = (found[1] - found[0]).view(np.uint64)
         return np.asarray(found[0] + np.rint(apart * share).astype(np.uint64).view(np.int64))
     low, high = types.convert(types.raw_of(found, type_), type_, "float64")
+    return np.asarray(types.keys_of(blended(low, high, share)))
+
+
+def share_of_higher(method: str, q: Any, total: Any) -> Floats:
+    place = _place(method, q, total)
+    return np.asarray(place - np.floor(place))
+
+
+def blended(low: Floats, high: Floats, share: Floats) -> Floats:
+    """As in NumPy, but a blend with one infinity is that infinity, and no difference overflows."""
     with np.errstate(all="ignore"):
         apart = high - low
         blend = np.where(share < 0.5, low + apart * share, high - apart * (1 - share))
-        blend = np.where(np.isfinite(apart), blend, low * (1 - share) + high * share)
-    return np.asarray(types.keys_of(np.where(low == high, low, blend)))
+        if (is_finite := np.isfinite(apart)).all():
+            return blend
+        far = np.where(low == high, low, low * (1 - share) + high * share)
+    return np.where(is_finite, blend, far)

@@ -1,0 +1,204 @@
+"""The graph of quantiles along an array's axes. Its result is quantiles by groups by cells.
+
+Dask rechunks the array to tiles that hold whole series, and a task selects from each. Two things
+need several graphs, one after another: a series too long for a task goes by passes, and without a
+cluster, which would spill, data too large for memory is read once for each band of its cells. So
+that the result stays lazy, those graphs are run by the tasks of the result.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.array.utils import meta_from_array
+from dask.task_spec import DataNode, List, Task, TaskRef
+from dask.tokenize import tokenize
+
+from dask_strata.columns import types
+from dask_strata.columns.ragged import Ragged
+from dask_strata.device import array_module, gpu_memory_advice, on_gpu
+from dask_strata.graphs import run
+from dask_strata.graphs.exact import keys_by_passes, tallies_of
+from dask_strata.graphs.io import arrays
+from dask_strata.graphs.io.arrays import Chunks
+from dask_strata.graphs.memory import MEMORY_LIMIT
+from dask_strata.graphs.sketching import WeightedFeed, summary_graph
+from dask_strata.sketches.exact import tiles
+from dask_strata.sketches.exact.tiles import Question
+
+#: The least and the most bytes of a tile and its answers, unless that is over a sixteenth of its
+#: thread's memory. Between them, there are a few tiles for each thread.
+TILE_BYTES = 2**22, 2**27
+#: The most values of a series in a task, unless they need a quarter of its thread's memory.
+SERIES_VALUES, _BYTES_A_VALUE = 2**24, 64
+#: A smaller piece of a tile costs less to copy than to schedule.
+_PIECE_BYTES = 2**20
+_BRACKET_EPS = 1e-3
+_ADVICE = "Give the array smaller chunks along the axes that stay."
+
+
+def quantiles(array: Any, weights: Any, question: Question) -> Any:
+    """A Dask array. The inputs may be in memory, and `weights` may have axes of length 1."""
+    cells, groups = question.of_cells(arrays.chunks_of(array)), question.groups
+    if not (array.size and len(question.q) and question.n_groups) or (groups and not groups.size):
+        chunks = (len(question.q),), (question.n_groups,), *cells
+        shape = tuple(map(sum, chunks))
+        blank = tiles.missing(question.dtype) if math.prod(shape) else np.zeros((), question.dtype)
+        whole = array_module(meta_from_array(array)).full(shape, blank, question.dtype)
+        return arrays.in_chunks(whole, chunks)
+    if not dask.is_dask_collection(array):
+        return _by_tiles(array, weights, question)
+    threads, memory = _capacity()
+    if _series_length(array, question) > min(SERIES_VALUES, memory / 4 / _BYTES_A_VALUE):
+        return _too_long(array, weights, question)
+    most_cells = threads * memory / 4 / _cell_bytes(array, weights, question)
+    if not run.on_cluster() and math.prod(map(max, cells)) > most_cells:
+        return _in_turn(_band, array, weights, question, arrays.split(cells, most_cells))
+    return _by_tiles(array, weights, question)
+
+
+def _capacity() -> tuple[int, float]:
+    """A cluster that has no workers yet is taken for one like this machine."""
+    threads, memory = run.capacity()
+    return (
+        (threads, memory) if threads else (run.local_threads(), MEMORY_LIMIT / run.local_threads())
+    )
+
+
+def _series_length(array: Any, question: Question) -> int:
+    """A step counts each time that it is in a group."""
+    first, *rest = (array.shape[axis] for axis in question.axes)
+    return int(max(first, question.groups.size if question.groups else 0) * math.prod(rest))
+
+
+def _vary_by_cell(weights: Any, question: Question) -> bool:
+    return weights is not None and math.prod(question.of_cells(weights.shape)) > 1
+
+
+def _cell_bytes(array: Any, weights: Any, question: Question) -> int:
+    n_steps = math.prod(array.shape[axis] for axis in question.axes)
+    value = max(4, array.dtype.itemsize) + 16 * _vary_by_cell(weights, question)
+    return int(n_steps * value + question.n_groups * (4 + 24 * len(question.q)))
+
+
+def _with_cells(question: Question, cells: tuple[Any, ...], others: tuple[Any, ...]) -> Any:
+    """An item for each axis: those of `cells` in turn, and on reduced axes those of `others`."""
+    left = iter(cells)
+    return tuple(own if axis in question.axes else next(left) for axis, own in enumerate(others))
+
+
+def _by_tiles(array: Any, weights: Any, question: Question) -> Any:
+    (threads, memory), cell_bytes = _capacity(), _cell_bytes(array, weights, question)
+    n_cells, first = math.prod(question.of_cells(array.shape)), question.axes[0]
+    size = max(TILE_BYTES[0], n_cells * cell_bytes / (4 * threads))
+    most_cells = min(size, TILE_BYTES[1], memory / 16) / cell_bytes
+    cells = arrays.split(question.of_cells(arrays.chunks_of(array)), most_cells)
+    whole = _with_cells(question, cells, tuple((own,) for own in array.shape))
+    if dask.is_dask_collection(array) and not run.on_cluster():
+        # The kernels read a tile in pieces, which saves joining them. A cluster sends them anyway.
+        step_bytes = math.prod(map(max, whole)) * array.dtype.itemsize / array.shape[first]
+        steps = arrays.merged(array.chunks[first], _PIECE_BYTES / step_bytes)
+        array = array.rechunk({first: steps}).rechunk((*whole[:first], steps, *whole[first + 1 :]))
+    else:
+        array = arrays.in_chunks(array, whole)
+    below = [array]
+    if weights is not None:
+        own = (each if size > 1 else (1,) for each, size in zip(whole, weights.shape, strict=True))
+        below.append(weights := arrays.in_chunks(weights, tuple(own)))
+    name = f"along_select-{tokenize(below, question, run.device_setting())}"
+    settings = f"along_settings{name.removeprefix('along_select')}"
+    tasks: dict[Any, Any] = {settings: DataNode(settings, (question, run.device_setting()))}
+    for cell in np.ndindex(*map(len, cells)):
+        at, key = _with_cells(question, cell, (0,) * array.ndim), (name, 0, 0, *cell)
+        keys = (
+            (array.name, *at[:first], i, *at[first + 1 :]) for i in range(array.numblocks[first])
+        )
+        given = None
+        if weights is not None:
+            given = TaskRef((weights.name, *map(int.__mod__, at, weights.numblocks)))
+        tasks[key] = Task(key, _tile, List(*map(TaskRef, keys)), given, TaskRef(settings))
+    return _result(name, tasks, below, question, cells, array)
+
+
+def _result(
+    name: str, tasks: dict[Any, Any], below: Any, question: Question, cells: Chunks, array: Any
+) -> Any:
+    like = array_module(meta_from_array(array)).empty(0, question.dtype)
+    chunks = (len(question.q),), (question.n_groups,), *cells
+    return arrays.array_of(name, tasks, below, chunks, like, question.dtype)
+
+
+def _tile(pieces: list[Any], weights: Any, settings: tuple[Question, str]) -> Any:
+    question, device_setting = settings
+    device = run.task_device(device_setting, data_on_gpu=on_gpu(pieces[0]))
+    with gpu_memory_advice(_ADVICE) if device == "cuda" else nullcontext():
+        return tiles.quantiles(pieces, weights, question, device)
+
+
+def _too_long(array: Any, weights: Any, question: Question) -> Any:
+    """Groups are halved until their steps fit a task, or one alone goes by passes."""
+    groups, first = question.groups, question.axes[0]
+    if not groups:
+        cells = question.of_cells(array.chunks)
+        # A pass has one weight for each row.
+        cells = arrays.split(cells, 1 if _vary_by_cell(weights, question) else array.size)
+        return _in_turn(_by_passes, array, weights, question, cells)
+    parts, half = [], (len(groups) + 1) // 2
+    for some in filter(len, (groups.between(0, half), groups.between(half, len(groups)))):
+        steps, own = some.arrays[0], None
+        if len(some) > 1:
+            steps, places = np.unique(steps, return_inverse=True)
+            own = Ragged(some.offsets, (places,))
+        index = (slice(None),) * first + (steps if own else np.sort(steps),)
+        taken = weights if weights is None or weights.shape[first] == 1 else weights[index]
+        parts.append(quantiles(array[index], taken, replace(question, groups=own)))
+    return da.concatenate(parts, axis=1)
+
+
+def _in_turn(
+    function: Callable[..., Any], array: Any, weights: Any, question: Question, cells: Chunks
+) -> Any:
+    """The result of a `function` that computes, for one chunk of `cells` after another."""
+    token = tokenize(array, weights, question, cells, run.device_setting())
+    name, settings, before = f"along{function.__name__}-{token}", f"along_settings-{token}", None
+    tasks: dict[Any, Any] = {settings: DataNode(settings, (array, weights, question))}
+    for cell, slices in arrays.blocks(cells):
+        key, index = (name, 0, 0, *cell), _with_cells(question, slices, (slice(None),) * array.ndim)
+        tasks[key] = Task(key, _turn, function, TaskRef(settings), index, before)
+        before = TaskRef(key)
+    return _result(name, tasks, (), question, cells, array)
+
+
+def _turn(function: Callable[..., Any], settings: Any, index: tuple[slice, ...], _: Any) -> Any:
+    array, weights, question = settings
+    if weights is not None:
+        pairs = zip(index, weights.shape, strict=True)
+        weights = weights[tuple(own if size > 1 else slice(None) for own, size in pairs)]
+    return function(array[index], weights, question)
+
+
+def _band(array: Any, weights: Any, question: Question) -> Any:
+    return _by_tiles(array, weights, question).compute()
+
+
+def _by_passes(array: Any, weights: Any, question: Question) -> Any:
+    from dask_strata.graphs.io.dask_feeds import feed_of
+
+    cells, meta = question.of_cells(array.shape), tiles.plain(meta_from_array(array))
+    feed = feed_of(arrays.as_rows(array.map_blocks(tiles.plain, meta=meta), question.axes))
+    if weights is not None:
+        rows = _with_cells(question, ((1,),) * len(cells), array.chunks)
+        weights = arrays.as_rows(arrays.broadcast(weights, rows), question.axes)[:, 0]
+        feed = feed.attach("weights", weights.map_blocks(tiles.checked_weights, dtype=float))
+    data = WeightedFeed(feed, weights is not None)
+    [summary] = run.compute(summary_graph(data, _BRACKET_EPS))
+    keys = keys_by_passes(partial(tallies_of, data), summary, question.q, question.method)
+    type_ = summary.types[0]
+    found = tiles.answers(question, summary.total, types.raw_of(keys, type_).swapaxes(1, 2), type_)
+    return array_module(meta).asarray(found.reshape(len(question.q), 1, *cells))
