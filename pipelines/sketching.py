@@ -16,6 +16,7 @@ from dask_strata.graphs.layers import Layer, then
 from dask_strata.graphs.sketching import summary_graph
 from dask_strata.partition import Schema
 from dask_strata.pipelines.answers import Answers, Rolling, checked_quantiles, from_gpu
+from dask_strata.pipelines.arrays.tables import as_table
 from dask_strata.pipelines.dataset import feed_for, open_dataset
 from dask_strata.pipelines.describing import described
 from dask_strata.pipelines.grouping import group_keys, grouped_columns
@@ -54,7 +55,10 @@ def sketch(
     Parameters
     ----------
     data
-        Anything that `open_dataset` takes.
+        Anything that `open_dataset` takes. An xarray DataArray, or an array of three axes or more,
+        is one column. An xarray Dataset has a column for each variable, and as between files, one
+        counts as missing in the rows of those that have other dimensions. `by` and `weights` may
+        name their coordinates, and weights may be a DataArray.
     columns
         By default, every ordered column. Others are left out, or refused if you name them.
     by
@@ -146,6 +150,7 @@ def sketch(
     """
     eps = checks.number("eps", eps, merging.MIN_EPS, merging.MAX_EPS)
     keys = () if by is None else group_keys(by)
+    data, weights = as_table(data, [key.name for key in keys], weights)
     root = _graph(data, keys, columns, weights, eps, bool(nonzero))
     return then(root, "sketch", _finished, columns is not None).delayed()
 
@@ -239,7 +244,9 @@ class Sketch(Answers, HtmlView):
         Levels carry like a binary counter, so a stream needs no known length. Several threads may
         update one sketch at once.
         """
-        data, by = open_dataset(data), united_by([level.by for level in self._levels])
+        by = united_by([level.by for level in self._levels])
+        data, weights = as_table(data, [key.name for key in by], weights)
+        data = open_dataset(data)
         [added] = run.compute(_graph(data, by, None, weights, self.eps, self.nonzero))
         added = keep_ordered(added, named=False)
         features = feature_names(feed_for(data), {"weights": weights})

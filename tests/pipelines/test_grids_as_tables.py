@@ -52,6 +52,13 @@ def test_a_dataset_is_a_column_for_each_variable(grid, lazy):
         assert_array_equal(column, np.nanquantile(grid[name], Q))
 
 
+def test_a_sketch_reads_them_too(grid):
+    sketch = ds.sketch(grid[["tas", "twice"]].chunk(time=30)).compute().update(grid.tas)
+    assert sketch.count.to_dict() == {"tas": 2 * grid.tas.count(), "twice": grid.tas.count()}
+    assert sketch.missing["tas"] == 2 * grid.tas.isnull().sum()
+    assert ds.sketch(np.ones((2, 3, 4))).compute().count.to_dict() == {0: 24}
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("client")
 def test_weights_and_keys_are_matched_by_dimension(grid):
