@@ -27,6 +27,10 @@ class Server:
         self.requests = []
         #: Called with a request's method and path. It may give True for an outage, or a response.
         self.fails = lambda method, path: False
+        #: Likewise, but the request takes effect, and only its answer is lost.
+        self.loses = lambda method, path: False
+        #: Headers that this store does not know, such as `HTTP_IF_MATCH`.
+        self.ignores = ()
 
     def __call__(self, environ, start_response):
         request = Request(environ)
@@ -37,7 +41,33 @@ class Server:
                 request.get_data()
                 response = Response(OUTAGE, 500) if failure is True else failure
                 return response(environ, start_response)
+            for header in self.ignores:
+                environ.pop(header, None)
+            if failure := self.loses(request.method, request.path):
+                list(self._app(environ, lambda *_: None))
+                response = Response(OUTAGE, 500) if failure is True else failure
+                return response(environ, start_response)
             return self._app(environ, start_response)
+
+    def mend(self):
+        self.fails = self.loses = lambda method, path: False
+        self.ignores = ()
+
+    def break_at(self, number, how):
+        """From now, the request of this number `fails`, is `lost`, or is the last: the run `dies`.
+
+        The result is a list of the requests that went wrong.
+        """
+        start, broken = len(self.requests), []
+
+        def hook(method, path):
+            late = len(self.requests) - 1 - start - number
+            if is_broken := late == 0 or (how == "dies" and late > 0):
+                broken.append((method, path))
+            return is_broken
+
+        setattr(self, "loses" if how == "lost" else "fails", hook)
+        return broken
 
 
 @contextmanager

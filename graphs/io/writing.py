@@ -84,8 +84,8 @@ def refuse_input(path: str, files: Sequence[File]) -> None:
             raise OccupiedPathError(f"{path} holds this command's input. Choose another path.")
 
 
-def write_parts(feed: Feed, folder: str, prefix: str = "part") -> int:
-    """Write frames as Parquet or sparse matrices as h5ad, and count the rows."""
+def write_parts(feed: Feed, folder: str, stems: Sequence[str] = ()) -> int:
+    """Write frames as Parquet or sparse matrices as h5ad, named by `stems`, and count the rows."""
     if len(stored := whole_unless(feed.schema, ())) < len(feed.schema):
         feed = feed.select(stored)
     # An h5ad file names its rows by their numbers.
@@ -98,7 +98,7 @@ def write_parts(feed: Feed, folder: str, prefix: str = "part") -> int:
         _write_part,
         list(feed.schema.names),
         folder,
-        prefix,
+        stems,
         numbered=named,
         in_order=True,
     )
@@ -111,7 +111,9 @@ def write_parts(feed: Feed, folder: str, prefix: str = "part") -> int:
         atomic.remove(*storage.located(f"{folder}/{OPEN}"))
 
 
-def _write_part(partition: Partition, names: list[Hashable], folder: str, prefix: str) -> int:
+def _write_part(
+    partition: Partition, names: list[Hashable], folder: str, stems: Sequence[str]
+) -> int:
     frame = to_host(partition.frame).set_axis([names[i] for i in partition.frame_positions], axis=1)
     if partition.matrix is None:
         content, suffix = _parquet(frame), "parquet"
@@ -127,7 +129,8 @@ def _write_part(partition: Partition, names: list[Hashable], folder: str, prefix
             f"A worker does not see {folder}. Output must go to storage that all workers share, "
             "and that no other command is writing to."
         )
-    storage.write_file(f"{folder}/{prefix}-{partition.number:06}.{suffix}", content)
+    stem = stems[partition.number] if stems else f"part-{partition.number:06}"
+    storage.write_file(f"{folder}/{stem}.{suffix}", content)
     return partition.n_rows
 
 

@@ -1,9 +1,13 @@
 """A job's sketch by group. Every batch must make the same groups, whatever files it has."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
+import dask
 import pandas as pd
 import pyarrow as pa
+from dask.tokenize import tokenize
 
 from dask_strata.errors import InvalidValueError
 from dask_strata.graphs.io.feeds import SourceFeed
@@ -36,19 +40,28 @@ def _key(text: str, columns: pd.Index) -> str | pd.Grouper:
     return fixed
 
 
-def sketch_by_group(job: JobSpec, data: Dataset) -> Sketch | None:
-    """The sketch of a batch's features. A key that its files lack is missing in all their rows."""
+def sketches_by_group(job: JobSpec, data: Dataset, parts: Sequence[range]) -> list[Sketch | None]:
+    """Of the features in each range of partitions. A key that a file lacks is missing there."""
     stage, source = job.stages.sketch, feed_for(data).source
     if not stage.by:
-        return None
+        return [None] * len(parts)
     assert source
     keys, names = keys_of(job, source.schema.names), key_names(job, source.schema.names)
     absent = [name for name in dict.fromkeys(names) if name not in source.schema.names]
     blank = Schema.of_columns(absent, [pd.ArrowDtype(pa.null())] * len(absent))
+    source = replace(source, schema=source.schema + blank)
     features = data.columns[~data.columns.isin(job.carried)]
     wanted = dict.fromkeys([*features, *names, *filter(None, [job.weights])])
-    feed = SourceFeed(replace(source, schema=source.schema + blank)).select(wanted)
-    found: Sketch = sketch(
-        Dataset(feed), by=keys, weights=job.weights, eps=stage.eps, nonzero=stage.nonzero
-    ).compute()
-    return found
+    settings: dict[str, Any] = {"by": keys, "eps": stage.eps, "nonzero": stage.nonzero}
+
+    def of_part(part: range) -> Any:
+        if not part:  # A filter left nothing to read.
+            return Sketch(**settings)
+        start, pieces = part.start, source.pieces[part.start : part.stop]
+        streams = [
+            range(s.start - start, s.stop - start) for s in source.streams if s.start in part
+        ]
+        own = replace(source, pieces=pieces, streams=streams, token=tokenize(source.token, start))
+        return sketch(Dataset(SourceFeed(own).select(wanted)), weights=job.weights, **settings)
+
+    return list(dask.compute(*map(of_part, parts)))

@@ -85,6 +85,14 @@ class Keeper:
         """Whether the memory has to be published, even if no counts have changed."""
         return any(self.was_held.get(name) != entry for name, entry in self.held.items())
 
+    def forget(self, matters: Callable[[File], bool]) -> None:
+        """Stop holding what no longer matters, since it has left the window."""
+        self.held = {
+            name: own
+            for name, own in self.held.items()
+            if any(matters(self.files[file]) for file in own["files"])
+        }
+
     def begin(self, plan: Plan, history: Callable[[], Measures]) -> None:
         """Start an attempt."""
         self.plan, self._history = plan, history

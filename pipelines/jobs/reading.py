@@ -1,20 +1,22 @@
 """A job's files as datasets, and the checks that they fit the earlier ones."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
 from dask_strata import atomic
-from dask_strata.columns import widening
+from dask_strata.columns import structs, widening
 from dask_strata.drift.profile import DataProfile
 from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
 from dask_strata.graphs.drift import ProfiledColumns
+from dask_strata.index.row_features import RowFeatureIndex
 from dask_strata.pipelines.dataset import Dataset, feed_for, open_dataset
 from dask_strata.pipelines.jobs.counts import Counts
-from dask_strata.pipelines.jobs.groups import key_names, sketch_by_group
+from dask_strata.pipelines.jobs.groups import key_names, sketches_by_group
 from dask_strata.pipelines.jobs.spec import JobSpec
 from dask_strata.pipelines.ordered import keep_ordered
 from dask_strata.pipelines.sketching import Sketch, narrowed
@@ -29,6 +31,8 @@ from dask_strata.sources.runs import PARTITION_SIZE
 def job_files(job: JobSpec) -> list[File]:
     """The files of the sources, none of which may be the job's own output."""
     files = data_files(job.sources, job.reader)
+    if "://" in job.output:
+        return files
     local, results = [file for file in files if file.is_local], f"{job.output}/versions"
     # Resolving is slow, and a file that is no link lies where the others of its folder do.
     apart = {f.path if os.path.islink(f.path) else f.path.rpartition("/")[0]: f for f in local}
@@ -50,7 +54,10 @@ def open_files(job: JobSpec, files: Sequence[File], *, whole: bool) -> Dataset:
     if whole:
         schema.positions([*job.carried, *(job.columns or ()), *key_names(job, schema.names)])
     if job.columns is None:
-        named = schema.is_feature | schema.names.isin(job.carried)
+        own = (structs.whole_unless if job.whole_structs else structs.fields_unless)(
+            schema, job.carried
+        )
+        named = (schema.is_feature & schema.names.isin(own)) | schema.names.isin(job.carried)
         return open_dataset(data, columns=schema.names[named])
     wanted = dict.fromkeys([*job.keep, *job.columns, *job.carried])
     return open_dataset(data, columns=[name for name in wanted if name in schema.names])
@@ -74,10 +81,30 @@ def watched_in(job: JobSpec, data: Dataset, salt: str) -> ProfiledColumns:
 
 
 def counts_of(job: JobSpec, data: Dataset, profile: DataProfile) -> Counts:
+    [groups] = sketches_by_group(job, data, [range(data.npartitions)])
+    return assembled(job, profile, data.index, groups)
+
+
+def assembled(
+    job: JobSpec, profile: DataProfile, index: RowFeatureIndex, groups: Sketch | None
+) -> Counts:
     found = Sketch._of(keep_ordered(profile.summary, named=False))
     features = narrowed(found, found.columns[found.columns != job.label])
-    groups = sketch_by_group(job, data)
-    return Counts(features, data.index, profile.inventory, groups, found if job.regresses else None)
+    return Counts(features, index, profile.inventory, groups, found if job.regresses else None)
+
+
+def file_of(label: str, names: Container[str]) -> str:
+    """The file of a run of an index, whose label may go on with a part of that file."""
+    while label not in names and "::" in label:
+        label = label.rpartition("::")[0]
+    return label
+
+
+def rows_by_file(index: RowFeatureIndex, names: Container[str]) -> Counter[str]:
+    runs, rows = index.runs, Counter[str]()
+    for label, n_rows in zip(runs["label"], (runs["stop"] - runs["start"]).tolist(), strict=True):
+        rows[file_of(label, names)] += n_rows
+    return rows
 
 
 def check_types(job: JobSpec, files: Sequence[File], earlier: Counts, new: Counts) -> None:
@@ -94,12 +121,13 @@ def check_types(job: JobSpec, files: Sequence[File], earlier: Counts, new: Count
             )
 
 
-def checked_codes(folder: Path, names: Collection[str]) -> list[str]:
+def checked_codes(paths: Mapping[str, str]) -> list[str]:
     """Refuse codes that cannot be read as one table, as when a key has become text.
 
-    The result is a few of the `names`, which can stand for them all in the next check.
+    The result is a few of their names, which can stand for them all in the next check. Those are
+    the latest that can, since they leave a window last.
     """
-    files = [folder / name for name in sorted(names) if name.endswith("-000000.parquet")]
+    files = [paths[name] for name in sorted(paths)[::-1] if name.endswith("-000000.parquet")]
     if not files:
         return []
     listed = list_files(files, "parquet")

@@ -12,8 +12,8 @@
 - `accepted`: The files and partitions whose breaches this run was told to accept.
 - `last_data`: When data last came, which `max_age` counts from.
 - `settings`: The job file with its defaults, less `storage_options` and the credentials in URLs.
-- `inputs`: The number of `files` and `bytes`, and the lists `new`, `changed`, `deleted` and
-  `read_again`.
+- `inputs`: The number of `files` and `bytes`, and the lists `new`, `changed`, `deleted`,
+  `read_again` and `left`, which has those that left the window.
 - `rows`, `new_rows`, `feature_sets`: Counts over all the files.
 - `drift.breaches`: Each with its `file` (or partition, or null for several together), `column`,
   `check`, `value` and `limit`, which is `learnt` unless the job file gives it. For `max_age` those
@@ -28,8 +28,8 @@
 - `learning`: The measured `files` that limits are learnt from, and how many are `needed`.
 - `bins`: `n_bins`, whether they were `fitted` in this run, and the `unbinned` columns.
 - `training`: `classes`, `features`, `rows`, `epochs`, `stop_reason`, `seconds`, `warnings`, the
-  best `validation_accuracy`, and the `curve`. Regression has the best `validation_rmse`, and no
-  classes or accuracy.
+  best `validation_accuracy`, the `curve`, and whether it was a `warm_start`. Regression has the
+  best `validation_rmse`, and no classes or accuracy.
 - `seconds`: By stage, and in `total`.
 - `workers`, `versions`: The number of workers, and the versions of Python and the main packages.
 """
@@ -70,6 +70,7 @@ def new_record(request: Request, output: Output, files: Sequence[File], plan: Pl
             "new": [f.name for f in (*plan.compacted, *plan.fresh) if f.name not in changed],
             "changed": plan.changed,
             "deleted": plan.deleted,
+            "left": plan.left,
             "read_again": [file.name for file in plan.again],
         },
         "versions": dict(_versions()),

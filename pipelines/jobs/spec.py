@@ -316,6 +316,22 @@ class JobSpec(Section):
                 raise ValueError(f"Column {name!r} is under keep, so it has no distance to limit.")
         return self
 
+    _whole_structs: bool = False
+
+    @property
+    def whole_structs(self) -> bool:
+        """Whether a struct is one column, and not its fields. The job's output decides that."""
+        return self._whole_structs
+
+    def with_whole_structs(self) -> Self:
+        (job := self.model_copy())._whole_structs = True
+        return job
+
+    def training_digest(self, columns: Iterable[Any]) -> str:
+        """Changes with anything that keeps a warm start from going on with the published model."""
+        settings = self.stages.train and self.stages.train.model_dump(exclude={"warm_start"})
+        return _digest([self.reading_digest, settings, sorted(map(repr, columns))])
+
     @property
     def carried(self) -> list[str]:
         """The columns that are read, but are no features."""

@@ -1,11 +1,11 @@
 """What a job remembers, and the plan that follows from comparing it with the files.
 
-The files that one run read together are a batch, with a sketch and an index of its own. A sketch
-cannot forget rows, so a batch that loses or changes a file is dropped, and its other files are read
-again. Every listed file is thus counted in exactly one batch.
+A batch of files has a sketch and an index of its own. A sketch cannot forget rows, so a batch that
+loses or changes a file is dropped, and its other files are read again. Every published file is thus
+counted in exactly one batch.
 """
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -50,6 +50,16 @@ class JobState:
     typical_codes: list[str] = field(default_factory=list)
     #: The keeper's memory: what is held back, and when data last came.
     gate: dict[str, Any] = field(default_factory=dict)
+    #: The stored merges of batches.
+    merges: list[str] = field(default_factory=list)
+    training_digest: str = ""
+    #: Whether the job reads a struct as its fields. One that began without goes on so.
+    fields: bool = False
+
+    @property
+    def stored(self) -> list[str]:
+        """The names of the batches and of their merges."""
+        return [*(batch.name for batch in self.batches), *self.merges]
 
     @property
     def known(self) -> set[tuple[str, str]]:
@@ -67,7 +77,7 @@ class JobState:
         storage.save(path, KIND, VERSION, meta, {"files": files})
 
     @classmethod
-    def load(cls, path: Path) -> Self:
+    def load(cls, path: storage.PathLike) -> Self:
         stored = storage.load(path, KIND, VERSION)
         return cls(batches=batches_in(stored["files"]), **stored.meta)
 
@@ -99,6 +109,8 @@ class Plan:
     fresh: list[File]
     changed: list[str]
     deleted: list[str]
+    #: Files that were published, and are outside the window, whether or not they are still there.
+    left: list[str]
     #: New files that were compacted into some of `again`. They are judged, but are in no batch.
     compacted: list[File] = field(default_factory=list)
 
@@ -112,7 +124,9 @@ class Plan:
         )
 
 
-def make_plan(state: JobState, files: Sequence[File], usable: Container[str]) -> Plan:
+def make_plan(
+    state: JobState, files: Sequence[File], usable: Container[str], has_left: Callable[[str], bool]
+) -> Plan:
     """Only the batches whose names are `usable` can stand."""
     listed = {file.name: file for file in files}
     now = {name: stamp(file) for name, file in listed.items()}
@@ -120,10 +134,12 @@ def make_plan(state: JobState, files: Sequence[File], usable: Container[str]) ->
     kept = [b for b in state.batches if b.name in usable and b.files.items() <= now.items()]
     counted = {name for batch in kept for name in batch.files}
     unread = [file for name, file in listed.items() if name not in counted]
+    gone = {name: has_left(name) for name in seen if name not in now}
     return Plan(
         kept=kept,
         again=[file for file in unread if seen.get(file.name) == now[file.name]],
         fresh=[file for file in unread if seen.get(file.name) != now[file.name]],
         changed=[name for name in now if seen.get(name, now[name]) != now[name]],
-        deleted=[name for name in seen if name not in now],
+        deleted=[name for name, left in gone.items() if not left],
+        left=[name for name, left in gone.items() if left],
     )

@@ -4,6 +4,7 @@ Each step may be repeated, and the state is written last. So a run that is kille
 folder that the next one upgrades.
 """
 
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,12 +14,12 @@ from dask_strata import storage, urls
 from dask_strata.drift.measures import Measures
 from dask_strata.drift.profile import Inventory
 from dask_strata.index.row_features import RowFeatureIndex, relabelled
-from dask_strata.pipelines.jobs.output import Output
 from dask_strata.pipelines.jobs.state import KIND, VERSION, FileBatch, JobState, batches_in
 from dask_strata.pipelines.sketching import Sketch
 
 
-def upgrade(output: Output, published: Path) -> None:
+def upgrade(published: Path, holding_counts: Callable[[], Iterable[Path]]) -> None:
+    """`holding_counts` gives the folders of all versions and batches."""
     stored = storage.load(published / "state", KIND, VERSION)
     if stored.version == VERSION:
         return
@@ -30,7 +31,7 @@ def upgrade(output: Output, published: Path) -> None:
     else:
         batches = batches_in(stored["files"])
     files = {urls.public(name): own for batch in batches for name, own in batch.files.items()}
-    for folder in output.holding_counts():
+    for folder in holding_counts():
         if any("://" in name for name in files) and (path := folder / "index").exists():
             _drop_credentials(path)
         if (path := folder / "inventory").exists():

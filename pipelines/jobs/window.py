@@ -9,23 +9,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
-from typing import Protocol, Self
+from typing import Self
 
 import pandas as pd
 
 from dask_strata.errors import InvalidValueError
+from dask_strata.pipelines.jobs.spec import Window
 from dask_strata.sources import hive
 from dask_strata.sources.files import File
 
 _MONTH = re.compile(r"[0-9]{4}-[0-9]{2}")
-
-
-class Setting(Protocol):
-    @property
-    def key(self) -> str: ...
-
-    @property
-    def length(self) -> pd.Timedelta: ...
 
 
 def moment(file: File, key: str) -> pd.Timestamp | None:
@@ -41,7 +34,7 @@ def _parsed(text: str) -> pd.Timestamp | None:
     return None
 
 
-def future(window: Setting | None, files: Sequence[File], now: datetime) -> list[File]:
+def future(window: Window | None, files: Sequence[File], now: datetime) -> list[File]:
     """The files that are dated after tomorrow."""
     if not window:
         return []
@@ -60,28 +53,26 @@ def _dated(file: File, key: str) -> pd.Timestamp:
 
 @dataclass(frozen=True)
 class Span:
-    """The window as it stands: it leaves out what is dated `length` or more before `newest`."""
+    """The window as it stands: it has what is dated after `start`, or all if there is none."""
 
-    window: Setting | None
-    newest: pd.Timestamp | None
+    key: str = ""
+    start: pd.Timestamp | None = None
 
     @classmethod
-    def of(cls, window: Setting | None, files: Sequence[File], now: datetime) -> Self:
+    def of(cls, window: Window | None, files: Sequence[File], now: datetime) -> Self:
         """Ending at the newest of `files` that is not in the `future`."""
-        ahead = {file.name for file in future(window, files, now)}
-        times = (_dated(f, window.key) for f in files if f.name not in ahead) if window else ()
-        return cls(window, max(times, default=None))
+        if not window:
+            return cls()
+        ahead = {file.path for file in future(window, files, now)}
+        newest = max((_dated(f, window.key) for f in files if f.path not in ahead), default=None)
+        return cls(window.key, newest and newest - window.length.as_unit("s"))
 
     def holds(self, file: File) -> bool:
-        return not (self.window and self._is_past(moment(file, self.window.key)))
+        return not self._is_past(moment(file, self.key))
 
     def has_passed(self, name: str) -> bool:
-        """Whether a file that is gone would be outside by now, by the folders in its name."""
-        if not self.window:
-            return False
-        return self._is_past(_parsed(hive.texts_in(name).get(self.window.key) or ""))
+        """Whether a file that is gone would be outside, by the folders in its name."""
+        return self._is_past(_parsed(hive.texts_in(name).get(self.key) or ""))
 
     def _is_past(self, time: pd.Timestamp | None) -> bool:
-        if not self.window or time is None or self.newest is None:
-            return False
-        return bool(self.newest - time >= self.window.length.to_pytimedelta())
+        return bool(time and self.start and time <= self.start)

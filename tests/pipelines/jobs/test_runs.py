@@ -88,7 +88,7 @@ def test_a_change_costs_only_its_own_batch(first_run):
     write_day(3), write_day(4), run()
     write_day(3, day(30))
     inputs = run()["inputs"]
-    assert (names(inputs["changed"]), names(inputs["read_again"])) == (["day-3"], ["day-4"])
+    assert (names(inputs["changed"]), names(inputs["read_again"])) == (["day-3"], [])
     Path("events/day-3.parquet").unlink()
     inputs = run()["inputs"]
     assert (names(inputs["deleted"]), inputs["read_again"]) == (["day-3"], [])

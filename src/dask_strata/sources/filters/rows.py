@@ -44,7 +44,7 @@ class FilteredPiece(WrappedPiece):
         both = replace(wanted.including(self.tested, self.positions), encoded=encoded)
         partition = self.piece.read(both, device)
         flags = self._matches(partition, both.schema)
-        return _kept(partition.without_columns_from(len(wanted.schema)), flags)
+        return rows_of(partition.without_columns_from(len(wanted.schema)), flags)
 
     def flags(self) -> Flags:
         """Which rows are kept, from the filter's columns alone."""
@@ -83,7 +83,7 @@ def kept_rows(data: Any, filter: Filter) -> Any:
     return getattr(data, "iloc", data)[np.flatnonzero(piece.flags())]
 
 
-def _kept(partition: Partition, flags: Flags) -> Partition:
+def rows_of(partition: Partition, flags: Flags) -> Partition:
     if flags.all():
         return partition
     rows, table = np.flatnonzero(flags), partition.table
