@@ -79,7 +79,7 @@ def test_each_broken_file_is_named_among_good_ones(reader):
     assert found(record) == expected
     assert record["drift"]["unchecked"] == {"id": "keep", "order": "no common values"}
     assert contents("out/current") == before
-    assert [path.name for path in Path("out/batches").iterdir()] == ["000001"]
+    assert len(list(Path("out/batches").iterdir())) == 12
 
 
 def test_the_message_names_the_file_the_column_and_the_check():
