@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from dask.tokenize import tokenize
 
-from dask_strata.columns.ragged import Floats
+from dask_strata.columns.ragged import Floats, Ints
 from dask_strata.graphs import run
 from dask_strata.graphs.io.feeds import Feed
 from dask_strata.graphs.io.outputs import gathered, lazy_array
-from dask_strata.graphs.layers import Layer, then, tree
+from dask_strata.graphs.layers import Layer, constant, literal, stack, then, tree
 from dask_strata.graphs.memory import MEMORY_LIMIT
 from dask_strata.learning.data.features import FeatureLayout
-from dask_strata.learning.model import evaluation, regression
+from dask_strata.learning.model import evaluation, importance, regression
 from dask_strata.learning.model import fitted as tasks
 from dask_strata.learning.model.fitted import Model
 from dask_strata.learning.model.residuals import Residuals
@@ -97,6 +98,41 @@ def class_metrics(
 def residuals(model: Model, feed: Feed, layout: FeatureLayout) -> tuple[Residuals, int, int]:
     """Like `class_metrics`, for a regressor."""
     return _summed(feed.map("evaluate", regression.residuals, model, layout, in_order=True))
+
+
+def score_falls(
+    model: Model,
+    feed: Feed,
+    layout: FeatureLayout,
+    features: Ints,
+    repeats: int,
+    most_rows: int,
+    seed: int,
+) -> tuple[Floats, tuple[float, int, int]]:
+    """`importance.falls` of the features at these positions, and the sample's `counts`."""
+    args = (model.encoder, layout, most_rows, seed)
+    leaves = feed.map("evaluate_sample", importance.Sample.of, *args, in_order=True)
+    sample = tree(leaves, "evaluate_merge", importance.Sample.merge, most_rows, in_turn=True)
+    token = tokenize(sample.name, model, features, repeats, n_tasks := run.capacity()[0])
+    shared, codes = constant("evaluate_model", token, model), importance.codes_of(model.encoder)
+    # Dealt in turn, since neighbouring features cost about the same.
+    shares = [np.arange(i, len(features), n_tasks) for i in range(min(n_tasks, len(features) or 1))]
+    rest = (repeats, seed, run.device_setting())
+    calls = (
+        (_falls, sample.ref(), shared.ref(), literal([codes[i] for i in features[own]]), *rest)
+        for own in shares
+    )
+    found, counts = zip(
+        *run.compute(stack("evaluate_permuted", token, calls, [sample, shared])), strict=True
+    )
+    return np.concatenate(found)[np.argsort(np.concatenate(shares))], counts[0]
+
+
+def _falls(
+    sample: importance.Sample, model: Model, codes: Any, repeats: int, seed: int, setting: str
+) -> tuple[Floats, tuple[float, int, int]]:
+    scorer = model.scorer(run.task_device(setting, data_on_gpu=False))
+    return importance.falls(sample, model, scorer, codes, repeats, seed), sample.counts()
 
 
 def _summed(leaves: Layer) -> tuple[Any, int, int]:

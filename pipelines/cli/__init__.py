@@ -191,6 +191,14 @@ _command(
     _flag("--by-class", "Give precision, recall, F1 and support for each class."),
 )
 _command(
+    "export",
+    "Write a model as an ONNX file.",
+    MODEL,
+    _output("FILE.onnx", "The file to write."),
+    _flag("--overwrite", "Replace that file if it exists."),
+    _quantiles(multiple=True),
+)
+_command(
     "run",
     "Run a job file on the files that are new.",
     click.Argument(["job"], metavar="JOB.yaml"),

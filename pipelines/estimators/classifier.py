@@ -4,6 +4,7 @@ import sys
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, Literal, Self
 
+import numpy as np
 import pandas as pd
 from sklearn.base import ClassifierMixin
 
@@ -206,7 +207,11 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
           error.
         - Of a sparse matrix, only stored entries are read. Each is divided by the geometric mean of
           its feature's non-zeros, and passed through `arcsinh`.
-        - Nested and complex columns are refused by name.
+        - A column of lists or arrays of numbers, all of one length up to 4,096, is one feature: a
+          vector. Each element is standardised, and held within 16 standard deviations. A missing
+          element counts as its mean, and the model is told what share is missing. An empty list is
+          a missing vector, and any other length is an error that names its file.
+        - Other nested columns, and complex ones, are refused by name.
         - Columns of Python objects that hold numbers count as numbers in a pandas frame, and as
           categories in a Dask frame. Dask turns all Python objects into text, labels too, unless
           its setting `dataframe.convert-string` is false.
@@ -313,9 +318,11 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         if a panel has under half of the model's genes, or many that differ from them only in letter
         case or surrounding spaces.
 
-        With no client, a frame or array of one row is scored at once in the calling thread, which
-        is several times faster. That takes features that are all numbers or categories; times, text
-        columns and sparse rows go the usual way.
+        A dict is one row, and a list of dicts several. There an absent key is a missing value.
+
+        With no client, a dict, frame or array of one row is scored at once in the calling thread,
+        which is several times faster. That takes features that are all numbers, categories or
+        vectors; times, text columns and sparse rows go the usual way.
 
         See Also
         --------
@@ -440,6 +447,37 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
     def score(self, data: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy, as `evaluate` gives it."""
         return self.evaluate(data, y, sample_weight)["accuracy"]
+
+    def to_onnx(self, path: storage.PathLike) -> None:
+        """Write the model to an `.onnx` file, which ONNX Runtime alone can serve.
+
+        It needs the `onnx` extra. An earlier file is replaced, whole or not at all. The outputs are
+        `label`, and `probabilities` in the order of `classes_`, which the file's metadata lists as
+        JSON under `classes`. Labels other than numbers and booleans come as text.
+
+        Inputs
+        ------
+        The graph has an input for each feature, by its name as text, and encodes them itself.
+
+        - A number or boolean is a double for each row. NaN is missing.
+        - A time is a double too, in seconds: since 1970 in UTC for timestamps and dates, and since
+          midnight for times of day. A timestamp without a zone counts as UTC.
+        - A category is a double if it was a number or boolean, and otherwise a string, as `str`
+          prints it. So are integers from 2⁵³ on. Each of "", "None", "nan" and "<NA>" is missing,
+          unless it is one of the column's categories.
+        - A vector is rows x its length, of doubles. A missing one is all NaN.
+        - Sparse features are one input, `sparse`: rows x features, of doubles, in the order of the
+          metadata's `sparse_features`.
+
+        Refused are `text_columns`, kept rows, a model of over 2 GiB, a feature that has an
+        output's name, and one whose values doubles cannot tell apart. The graph uses operator sets
+        18 and `ai.onnx.ml` 4.
+
+        See Also
+        --------
+        save : Store the model for this library, which cannot load an ONNX file.
+        """
+        self._export(path, np.empty(0))
 
     def _checked_class_weight(self) -> ClassWeight:
         given = self.class_weight

@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 
 from dask_strata import checks
 from dask_strata.device import on_gpu
-from dask_strata.errors import InvalidValueError, UnknownColumnError, listing
+from dask_strata.errors import InvalidTypeError, InvalidValueError, UnknownColumnError, listing
 from dask_strata.graphs.io.feeds import Feed
 from dask_strata.graphs.peeking import vector_lengths
 from dask_strata.graphs.training.passes import Labelled
-from dask_strata.learning.data.features import Features
+from dask_strata.learning.data.features import VECTOR, Features
+from dask_strata.learning.data.records import as_records, frame_of
 from dask_strata.pipelines.dataset import feed_for, is_paths, open_dataset
 from dask_strata.pipelines.roles import arrange, as_names, feature_names, is_name
 
@@ -87,7 +88,8 @@ def matched(
     owner: str = "the model",
 ) -> Labelled:
     """`data` with the features that it has, and then the columns `also` that are not among them."""
-    feed = _feed(data)
+    records = as_records(data)
+    feed = _feed(data if records is None else frame_of(records))
     schema = feed.schema
     # An array need not hold the column that was its label.
     if features.width and _width(feed) not in (None, features.width, len(features.names)):
@@ -99,18 +101,32 @@ def matched(
     # A panel of genes is expected to lack some, unlike a table.
     panel = not features.width and schema.in_matrix[found[found >= 0]].any()
     lacking = (found < 0) & ~features.optional
+    if records is not None:
+        _check_single_values(features, records[0])
+        # An absent key is a missing value, unless it is there in another spelling.
+        others = schema.names[~schema.names.isin(features.names)]
+        lacking = (found < 0) & bool(_near_misses(features.names[found < 0], others)[0])
     if (found < 0).all() or (lacking.any() and not panel):
         absent = features.names[lacking if lacking.any() else found < 0]
         raise UnknownColumnError(
             f"The model's features include {listing(absent)}, which the data lacks. "
             f"Its columns are {listing(schema.names, 20)}.{_near_misses(absent, schema.names)[1]}"
         )
-    if (found < 0).any():
+    if (found < 0).any() and records is None:
         _warn_of_mismatch(features, found >= 0, schema.names)
     present = np.flatnonzero(found >= 0)
     names = [*features.names[present], *(name for name in also if name not in features.names)]
     feed, positions = arrange(feed, names, {"y": y, "sample_weight": sample_weight})
     return Labelled(feed, features.layout(present, positions, feed.schema))
+
+
+def _check_single_values(features: Features, record: dict[Hashable, Any]) -> None:
+    for name in features.names[features.kinds != VECTOR]:
+        if isinstance(record.get(name), list | np.ndarray | pd.Series):
+            raise InvalidTypeError(
+                f"A dict is one row, but {name!r} has a list of values. For several rows, give a "
+                "list of dicts or a DataFrame."
+            )
 
 
 def _warn_of_mismatch(features: Features, found: NDArray[np.bool_], columns: pd.Index) -> None:

@@ -186,6 +186,19 @@ class ShardedRegressor(RegressorMixin, ShardedEstimator):  # type: ignore[misc]
         """R², as `evaluate` gives it."""
         return self.evaluate(data, y, sample_weight)["r2"]
 
+    def to_onnx(self, path: storage.PathLike, q: float | Sequence[float] = (0.1, 0.5, 0.9)) -> None:
+        """Write the model to an `.onnx` file, whose outputs are `prediction` and `quantiles`.
+
+        Both are doubles. The quantiles are those at `q`, which the file's metadata lists too.
+
+        See Also
+        --------
+        ShardedClassifier.to_onnx : Describes the inputs, and what is refused.
+        """
+        if not len(shares := _checked_shares(q)):
+            raise InvalidValueError("q must hold at least one share, such as 0.5.")
+        self._export(path, shares)
+
     def _calibrated(self, model: Model, history: dict[str, Any]) -> Model:
         """The model with the temperature that served the best validation best."""
         assert model.encoder.target is not None

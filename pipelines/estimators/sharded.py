@@ -13,8 +13,10 @@ import pandas as pd
 from dask.utils import parse_bytes
 from sklearn.base import BaseEstimator
 
-from dask_strata import checks, storage
-from dask_strata.errors import InvalidValueError, OccupiedPathError
+from dask_strata import atomic, checks, storage
+from dask_strata.columns.ragged import Floats
+from dask_strata.errors import InvalidValueError, OccupiedPathError, UnknownColumnError, listing
+from dask_strata.extras import require
 from dask_strata.graphs import prediction, run
 from dask_strata.graphs.training import supervisor
 from dask_strata.graphs.training.deadline import Clock
@@ -23,6 +25,7 @@ from dask_strata.graphs.training.passes import Labelled
 from dask_strata.graphs.training.worker_rank import RankSpec
 from dask_strata.learning.data.features import TEXT
 from dask_strata.learning.data.labels import ClassWeight
+from dask_strata.learning.data.records import as_records
 from dask_strata.learning.data.rows import Rows
 from dask_strata.learning.model.checkpoints import CheckpointFolder, model_path
 from dask_strata.learning.model.fitted import Model
@@ -31,6 +34,7 @@ from dask_strata.pipelines.dataset import is_lazy
 from dask_strata.pipelines.estimators import diagnosis, labelled
 from dask_strata.pipelines.estimators.fitted import check_fitted
 from dask_strata.pipelines.progress import in_notebook
+from dask_strata.pipelines.roles import as_names
 from dask_strata.pipelines.views.dashboard import on_dashboard
 from dask_strata.pipelines.views.hook import HtmlView
 
@@ -76,6 +80,75 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
             return one[0].embeddings(one[1])
         rows = self._matched(data)
         return prediction.embeddings(self._model, rows.feed, rows.layout, lazy=is_lazy(data))
+
+    def permutation_importance(
+        self,
+        data: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        columns: Hashable | Iterable[Hashable] | None = None,
+        n_repeats: int = 5,
+        max_rows: int = 100_000,
+        random_state: int = 0,
+    ) -> pd.DataFrame:
+        """How much `score` falls when a feature's values are shuffled among the rows.
+
+        One read draws an even sample from all partitions, so files may be sorted in any way. The
+        workers then share out the features. Use rows that the model was not fitted on. A vector or
+        a text is one feature, and so is each column of a sparse matrix. Features that stand in for
+        each other may all look unimportant.
+
+        Parameters
+        ----------
+        data, y, sample_weight
+            As for `evaluate`.
+        columns
+            The features to measure, by default all. Each costs `n_repeats` predictions of the
+            sample, and a sparse one only of the rows that it enters or leaves.
+        n_repeats
+            How many shuffles, up to 1,000.
+        max_rows
+            The most rows in the sample. It also ends at 64 MiB of encoded rows.
+        random_state
+            With the same partitions, it fixes the sample and the shuffles.
+
+        Returns
+        -------
+        DataFrame
+            By feature, the mean fall as `importance`, and its `std` over the shuffles.
+
+        See Also
+        --------
+        sklearn.inspection.permutation_importance : The same figures, for data in memory.
+
+        Examples
+        --------
+        >>> import pandas as pd
+        >>> from dask_strata import ShardedClassifier
+        >>> data = pd.DataFrame({"eyes": 2, "legs": [2, 4] * 32, "kind": ["hen", "cow"] * 32})
+        >>> model = ShardedClassifier(max_epochs=3).fit(data, "kind")
+        >>> model.permutation_importance(data, "kind")["importance"].idxmax()
+        'legs'
+        """
+        settings = (
+            checks.whole_number("n_repeats", n_repeats, 1, 1000),
+            checks.whole_number("max_rows", max_rows, 2, 2**62),
+            checks.whole_number("random_state", random_state, 0, 2**63 - 1),
+        )
+        rows, features = self._labelled(data, y, sample_weight), self._model.encoder.features.names
+        names = features if columns is None else as_names(columns)
+        if ((chosen := features.get_indexer(names)) < 0).any():
+            raise UnknownColumnError(
+                f"columns names {listing(names[chosen < 0])}, which is not a feature. The features "
+                f"are {listing(features, 20)}."
+            )
+        falls, counts = prediction.score_falls(
+            self._model, rows.feed, rows.layout, chosen, *settings
+        )
+        check_evaluated(*counts)
+        found = {"importance": falls.mean(1), "std": falls.std(1)}
+        return pd.DataFrame(found, names.rename("column"))
 
     def plot_history(self) -> Any:
         """A matplotlib figure of the training curves."""
@@ -163,6 +236,15 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
             warnings.warn(message, stacklevel=3)
         return self
 
+    def _export(self, path: storage.PathLike, q: Floats) -> None:
+        check_fitted(self)
+        require("torch")
+        from dask_strata.learning.export.model import to_onnx
+
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path).lower().endswith(".onnx"):
+            raise InvalidValueError(f"The path must be that of an .onnx file, not {path!r}.")
+        atomic.write_file(path, to_onnx(self._model, q))
+
     def _calibrated(self, model: Model, history: dict[str, Any]) -> Model:
         return model
 
@@ -223,7 +305,11 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
     def _one_row(self, data: Any) -> tuple["Scorer", Rows] | None:
         """A single row in memory, ready to score here. A graph would take several times longer."""
         check_fitted(self)
-        if type(data) not in (pd.DataFrame, np.ndarray) or data.ndim != 2 or len(data) != 1:
+        if isinstance(data, dict) or (type(data) is list and len(data) == 1):
+            if (records := as_records(data)) is None:
+                return None
+            data = records[0]
+        elif type(data) not in (pd.DataFrame, np.ndarray) or data.ndim != 2 or len(data) != 1:
             return None
         if run.current_client() is not None or run.device_setting() == "cuda":
             return None

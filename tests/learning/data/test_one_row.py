@@ -69,3 +69,36 @@ def test_any_other_row_gets_the_usual_result_or_error():
     ]:
         with pytest.raises(StrataError, match=message):
             model.predict(row)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("estimator", [ShardedClassifier, ShardedRegressor])
+def test_dicts_give_what_their_frame_gives(estimator, monkeypatch):
+    train, test = (
+        rows.rename(columns={"single": "a.b"}).assign(v=[[x, 1 - x] for x in rows.single.tolist()])
+        for rows in (TRAIN, TEST.drop(columns="label"))
+    )
+    test["v"] = test["v"].mask(test["flag"])
+    model = estimator(time_limit=None, max_epochs=1).fit(train, "label")
+    records = [
+        {key: value for key, value in row.items() if pd.notna([value]).any()}
+        for row in test.astype(object).to_dict("records")
+    ]
+    for row in records:
+        row["a"] = {"b": row.pop("a.b")}
+    assert len({len(row) for row in records}) > 2
+    wanted = model.embed(test)
+    np.testing.assert_allclose(model.embed(records), wanted, atol=1e-4)
+    assert model.predict(records).tolist() == model.predict(test).tolist()
+    np.testing.assert_allclose(model.embed({**records[0], "other": 1}), wanted[:1], atol=1e-4)
+    for row, message in [
+        ({"Float": 1.0, "whole": 2}, "letter case"),
+        ({}, "lacks"),
+        ({"float": [1.0, 2.0]}, "A dict is one row"),
+        ({"v": [1.0]}, "vectors of 2 numbers"),
+        ([{"float": 1}, 2], "row 1 is int"),
+    ]:
+        with pytest.raises(StrataError, match=message):
+            model.predict(row)
+    monkeypatch.setattr(run, "compute", lambda *_: pytest.fail("made a graph"))
+    np.testing.assert_allclose(np.vstack([*map(model.embed, records)]), wanted, atol=1e-4)

@@ -57,3 +57,15 @@ def test_text_columns_join_those_that_columns_names():
     strata("train", "events", "--label", "kind", "-c", "x", "--text-columns", "note", *QUICK)
     model = ds.ShardedClassifier.load("model")
     assert (model.feature_names_in_.tolist(), model.text_columns) == (["x", "note"], ["note"])
+
+
+def test_export():
+    onnxruntime = pytest.importorskip("onnxruntime")
+    frame = day(1)[["x"]]
+    model = ds.ShardedRegressor(max_epochs=1).fit(frame, frame.x.to_numpy())
+    model.save("model")
+    assert strata_json("export", "model", "-o", "m.onnx") == {"output": "m.onnx"}
+    assert "--overwrite" in mistake("export", "model", "-o", "m.onnx")
+    strata("export", "model", "-o", "m.onnx", "--overwrite", "-q", "0.25")
+    _, found = onnxruntime.InferenceSession("m.onnx").run(None, {"x": frame.x.to_numpy(float)})
+    np.testing.assert_allclose(found, model.predict_quantiles(frame, 0.25), atol=1e-3)

@@ -117,7 +117,7 @@ def _blocks(
         if isinstance(cells, pd.Series):
             some = cells.iloc[start : start + step]
             arrays = [
-                _NO_VALUES if missing else _as_floats(cell, name, row)
+                _NO_VALUES if missing else as_floats(cell, name, row)
                 for row, (cell, missing) in enumerate(zip(some, some.isna(), strict=True), start)
             ]
             lengths, values = np.array([*map(len, arrays)]), np.concatenate(arrays)
@@ -137,7 +137,7 @@ def _blocks(
 _NO_VALUES = np.empty(0)
 
 
-def _as_floats(cell: Any, name: Hashable, row: int) -> Floats:
+def as_floats(cell: Any, name: Hashable, row: int) -> Floats:
     try:
         array = np.asarray(cell)
         if array.dtype == object:

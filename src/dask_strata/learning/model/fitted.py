@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from dask_strata import storage
 from dask_strata.allocator import reusing_memory
-from dask_strata.device import release_gpu_memory, to_host
+from dask_strata.device import Device, release_gpu_memory, to_host
 from dask_strata.errors import TooLargeError
 from dask_strata.extras import require
 from dask_strata.learning.data.encoding import Encoder
@@ -76,26 +76,26 @@ class Model:
         encoder = Encoder.unpack(found.meta, found)
         return cls(encoder, stored.restore(found)).gathered_if_small(), found.meta
 
-    def prepare(self, partition: Partition, layout: FeatureLayout) -> tuple["Scorer", Rows]:
-        """A scorer on the partition's device, and the partition's rows."""
+    def scorer(self, device: Device) -> "Scorer":
         require("torch")
         from dask_strata.learning.model.scoring import Scorer
         from dask_strata.learning.runtime.self_check import check_usable
 
-        check_usable(partition.device)
+        check_usable(device)
+        return Scorer(self.snapshot, device)
+
+    def prepare(self, partition: Partition, layout: FeatureLayout) -> tuple["Scorer", Rows]:
+        """A scorer on the partition's device, and the partition's rows."""
         with reusing_memory():
             rows = self.encoder.encode(partition, layout)
         if partition.device == "cuda":
             release_gpu_memory()
-        return Scorer(self.snapshot, partition.device), rows
+        return self.scorer(partition.device), rows
 
     def prepare_one(self, data: Any) -> tuple["Scorer", Rows] | None:
-        """Like `prepare` on the CPU, for a frame or array of one row that `RowEncoder` takes."""
+        """Like `prepare` on the CPU, for one row that `RowEncoder` takes."""
         if (ready := _ready.get(self)) is None:
-            require("torch")
-            from dask_strata.learning.model.scoring import Scorer
-
-            ready = _ready[self] = Scorer(self.snapshot), RowEncoder(self.encoder)
+            ready = _ready[self] = self.scorer("cpu"), RowEncoder(self.encoder)
         row = ready[1].encode(data)
         return None if row is None else (ready[0], row)
 

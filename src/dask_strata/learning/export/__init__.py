@@ -1,0 +1,1 @@
+"""A fitted model as an ONNX graph, which encodes its own input."""
