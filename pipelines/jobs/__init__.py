@@ -12,7 +12,7 @@ is read again after a change to `reader`, `columns`, `label`, `weights`, `keep`,
 the `train` stage's `task`, or the ignored columns.
 
 A file that is empty or cannot be read, or a column whose type does not fit the earlier files, fails
-the run with exit code 2.
+the run with exit code 2, or with `action: quarantine` is held back.
 
 ## The output folder
 
@@ -26,8 +26,8 @@ the run with exit code 2.
 
 ## The report
 
-`report.html` is one file with no scripts: the breaches, each drawn from its own file beside the
-earlier ones; the earlier and the new files side by side; each column's distance in the recent
-files; what was not checked; and the training curves. It draws the 24 columns that drifted most. A
-far value such as -9999 is left off the scale, and named below its chart.
+`report.html` is one file with no scripts: what is held back; the breaches, each drawn from its own
+file beside the earlier ones; the earlier and the new files side by side; each column's distance in
+the recent files; what was not checked; and the training curves. It draws the 24 columns that
+drifted most. A far value such as -9999 is left off the scale, and named below its chart.
 """

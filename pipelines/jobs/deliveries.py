@@ -1,15 +1,19 @@
 """Which files are judged as one, what time they stand for, and when they were written."""
 
 import math
+import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 
 import pandas as pd
 
+from dask_strata import urls
+from dask_strata.drift.gate import Finding
 from dask_strata.drift.measures import Delivery
-from dask_strata.errors import InvalidValueError
+from dask_strata.errors import InvalidValueError, listing
+from dask_strata.pipelines.jobs.spec import Window
 from dask_strata.pipelines.jobs.window import moment
 from dask_strata.sources.delta.log import DeltaFile
 from dask_strata.sources.files import File
@@ -17,6 +21,7 @@ from dask_strata.sources.files import File
 _DATE = re.compile(r"(?<![0-9A-Za-z])((?:19|20)\d\d)([-_/]?)(\d\d)\2(\d\d)(?!\d)")
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[ T][\d:.]+(Z|[+-][\d:]+)?")
 _CALENDAR = ("year", "month", "day", "hour")
+_DAY = 86_400
 
 
 def deliveries(files: Iterable[File], per: str | None) -> list[Delivery]:
@@ -52,6 +57,43 @@ def check_per(files: Sequence[File], per: str | None) -> None:
             f"per is {per!r}, but no file lies in a folder such as {per}=2026-03-01. It must name "
             "a hive key below the source."
         )
+
+
+def named(given: str, among: Collection[Delivery], *, strict: bool) -> set[str]:
+    """The one that has this name, file or partition's folder, or else a path that ends so."""
+    paths = [(own.name, path) for own in among for path in (own.name, *own.files)]
+    paths += [
+        (d.name, path.rpartition("/")[0]) for d in among if d.is_partition for path in d.files
+    ]
+    end = given.rstrip("/")
+    whole = {urls.public(end), os.path.abspath(end)}
+    found = {name for name, path in paths if end and path in whole}
+    found = found or {name for name, path in paths if path.endswith(f"/{end}")}
+    if len(found) > 1:
+        raise InvalidValueError(
+            f"{given!r} matches {listing(sorted(found), 3)}. Give more of its path."
+        )
+    if strict and not found:
+        names = listing(dict.fromkeys(own.name for own in among), 5)
+        raise InvalidValueError(
+            f"Cannot accept {given!r}, which matches no held or new file. "
+            + (f"Those are {names}." if names else "There is none.")
+        )
+    return found
+
+
+def dated_ahead(
+    new: Iterable[Delivery], files: Mapping[str, File], window: Window | None, now: datetime
+) -> list[Finding]:
+    """The breaches of those that lie after tomorrow, by the key of `per` or the window's."""
+    found = []
+    for own in new:
+        times = (moment(files[n], window.key) for n in own.files if n in files) if window else ()
+        known = [time.timestamp() for time in times if time is not None]
+        known += [own.time] * (own.is_partition and not math.isnan(own.time))
+        if (days := int(max(known, default=0) // _DAY - now.timestamp() // _DAY)) > 1:
+            found.append(Finding(own.name, None, "future", days, 1, False, True))
+    return found
 
 
 def _time(file: File, per: str | None) -> float:

@@ -16,7 +16,6 @@ from dask_strata.drift.profile import Inventory
 from dask_strata.errors import InvalidValueError, listing
 from dask_strata.pipelines.jobs.counts import Counts
 from dask_strata.pipelines.jobs.spec import DriftStage, JobSpec
-from dask_strata.pipelines.sketching import distances
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +104,7 @@ def drift_record(job: JobSpec, found: Comparison | None, overall: list[Finding])
 def _differences(job: JobSpec, found: Comparison) -> dict[str, Any]:
     """Between the earlier files and all the new ones together."""
     earlier, new = found.earlier, found.new
-    ordered = distances(earlier.with_target or earlier.sketch, new.with_target or new.sketch)
+    ordered = (earlier.with_target or earlier.sketch).distance(new.with_target or new.sketch)
     ordered = ordered.dropna().sort_values("distance", ascending=False, kind="stable")
     pairs = shared_common(new.profile, earlier.profile).items()
     categories = sorted(

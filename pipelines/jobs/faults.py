@@ -40,7 +40,7 @@ def is_of_input(error: Exception) -> bool:
 
 
 def find(
-    job: JobSpec, new: Sequence[File], others: Sequence[File], earlier: Counts | None, salt: str
+    job: JobSpec, others: Sequence[File], earlier: Counts | None, salt: str, new: Sequence[File]
 ) -> dict[str, Fault]:
     """By the file's name. `earlier` counts the `others`. Where types clash, most files win."""
     found, alike = {}, dict[Hashable, tuple[Counts, list[File]]]()

@@ -5,24 +5,30 @@ ones. If it holds any back, the next attempt goes without them. So what is publi
 limits too, is just what it would be if the held files were not there.
 """
 
-import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, Literal
 
 import pandas as pd
 
-from dask_strata import urls
 from dask_strata.drift.gate import MOST_REASONS, Finding, Gate, Judgement
 from dask_strata.drift.limits import FEWEST_FILES
 from dask_strata.drift.measures import Delivery, Measures
 from dask_strata.drift.profile import DataProfile
-from dask_strata.errors import InvalidValueError, listing
+from dask_strata.errors import UnknownColumnError
 from dask_strata.graphs.drift import Parts, judged, learnt, profiles_of
 from dask_strata.pipelines.dataset import Dataset, feed_for
 from dask_strata.pipelines.jobs import faults, reading
 from dask_strata.pipelines.jobs.counts import Counts
-from dask_strata.pipelines.jobs.deliveries import check_per, deliveries, partition_keys, written_at
+from dask_strata.pipelines.jobs.deliveries import (
+    check_per,
+    dated_ahead,
+    deliveries,
+    named,
+    partition_keys,
+    written_at,
+)
 from dask_strata.pipelines.jobs.drift import (
     Comparison,
     check_names,
@@ -34,13 +40,12 @@ from dask_strata.pipelines.jobs.drift import (
 from dask_strata.pipelines.jobs.record import Record
 from dask_strata.pipelines.jobs.request import Request
 from dask_strata.pipelines.jobs.state import JobState, Plan, Stamp, stamp
-from dask_strata.pipelines.jobs.window import future, moment
 from dask_strata.sources.files import File
 
 #: The counts of the batches that hold the named files.
 CountsOf = Callable[[Collection[str]], Counts]
 Verdict = Literal["publish", "refuse", "again"]
-_DAY = 86_400
+MOST_SHORTCUTS = 3
 
 
 class Keeper:
@@ -55,12 +60,10 @@ class Keeper:
         self.seen = {name: own for batch in state.batches for name, own in batch.files.items()}
         unpublished = [file for file in files if self.seen.get(file.name) != stamp(file)]
         self.waiting = {own.name: own for own in deliveries(unpublished, self.stage.per)}
-        self.accepted: set[str] = set()
+        self.accepted = self._accepted(self.waiting.values(), strict=False)
         self.was_held = {entry["name"]: entry for entry in state.gate.get("held", ())}
         #: By the name of the delivery.
         self.held = {name: own for name, own in self.was_held.items() if self._stands(own)}
-        self._accept(self.waiting.values(), strict=False)
-        self.held = {name: own for name, own in self.held.items() if name not in self.accepted}
         if not self.admitted:
             # There is no version without files, so these are judged again, and refuse the run.
             self.held = {}
@@ -69,6 +72,7 @@ class Keeper:
         self.comparison: Comparison | None = None
         self.overall: list[Finding] = []
         self.is_first = True
+        self.n_failures = 0
 
     @property
     def admitted(self) -> list[File]:
@@ -100,7 +104,7 @@ class Keeper:
         self.history: Measures | None = None
         self.judged: tuple[Counts, Gate, Judgement] | None = None
         if self.is_first:
-            self._accept([*self.waiting.values(), *self.new], strict=True)
+            self.accepted |= self._accepted([*self.waiting.values(), *self.new], strict=True)
             self._note_arrivals([*plan.compacted, *plan.fresh])
             self.is_first = False
 
@@ -142,7 +146,7 @@ class Keeper:
         """`total` is of all the admitted files, and `new` of those that were compared."""
         found = self.judged and new and Comparison(self.judged[0], new, *self.judged[1:])
         check_names(self.stage, total.inventory, *([found.earlier.inventory] if found else []))
-        overall, reasons = self._dated_ahead(), {}
+        overall = dated_ahead(self.new, self.files, self.job.window, self.now)
         if found:
             self.comparison, reasons = self.comparison or found, dict(found.judgement.reasons)
             if len(self.new) > 1:
@@ -171,7 +175,15 @@ class Keeper:
         if self.stage.action != "quarantine" or not faults.is_of_input(error):
             return False
         others = [*(self.files[n] for b in self.plan.kept for n in b.files), *self.plan.again]
-        found = faults.find(self.job, self.plan.fresh, others, published(), self.state.salt)
+        if not others and isinstance(error, UnknownColumnError):
+            return False  # No file has the column, so the job file is at fault.
+        find = partial(faults.find, self.job, others, published(), self.state.salt)
+        found, self.n_failures = {}, self.n_failures + 1
+        blamed = [file for file in self.plan.fresh if file.name in str(error)]
+        # The error names only the first bad file. If many are, reading them all is quicker.
+        if len(blamed) == 1 and self.n_failures <= MOST_SHORTCUTS:
+            found = find(blamed)
+        found = found or find(self.plan.fresh)
         guilty: dict[str, list[Finding]] = {}
         for own in self.new:
             if reasons := [found[name].finding for name in own.files if name in found]:
@@ -225,7 +237,7 @@ class Keeper:
     def _stands(self, entry: Mapping[str, Any]) -> bool:
         """Whether nothing has happened for which it should be judged again."""
         now = self.waiting.get(entry["name"])
-        same = now and self._stamps(now) == entry["files"]
+        same = now and now.name not in self.accepted and self._stamps(now) == entry["files"]
         return bool(same and entry["settings"] == self.job.gate_digest and not entry["may_pass"])
 
     def _hold(self, guilty: Mapping[str, Sequence[Finding]], passing: Collection[str] = ()) -> bool:
@@ -238,35 +250,22 @@ class Keeper:
         left += sum(file.name not in names for file in self.plan.fresh)
         if self.stage.action != "quarantine" or is_compacted or not left:
             return False
+        today = self.now.isoformat(timespec="seconds")
         for own in chosen:
             self.held[own.name] = {
                 "name": own.name,
                 "files": self._stamps(own),
-                "since": self.was_held.get(own.name, {}).get("since", _text(self.now)),
+                "since": self.was_held.get(own.name, {}).get("since", today),
                 "breaches": [plain(found) for found in guilty[own.name][:MOST_REASONS]],
                 "settings": self.job.gate_digest,
                 "may_pass": any(name in passing for name in own.files),
             }
         return True
 
-    def _accept(self, among: Collection[Delivery], *, strict: bool) -> None:
+    def _accepted(self, among: Collection[Delivery], *, strict: bool) -> set[str]:
         if isinstance(accept := self.request.accept, bool):
-            self.accepted |= {own.name for own in among}
-            return
-        for given in accept:
-            found = {own.name for own in among if _is_named(own, given, whole=True)}
-            found = found or {own.name for own in among if _is_named(own, given, whole=False)}
-            if len(found) > 1:
-                raise InvalidValueError(
-                    f"{given!r} matches {listing(sorted(found), 3)}. Give more of its path."
-                )
-            if strict and not found:
-                names = listing(dict.fromkeys(own.name for own in among), 5)
-                raise InvalidValueError(
-                    f"Cannot accept {given!r}, which matches no held or new file. "
-                    + (f"Those are {names}." if names else "There is none.")
-                )
-            self.accepted |= found
+            return {own.name for own in among}
+        return {name for given in accept for name in named(given, among, strict=strict)}
 
     def _note_arrivals(self, new: Sequence[File]) -> None:
         """Data comes when a file is written, unless the file kept the time of an older copy."""
@@ -284,21 +283,6 @@ class Keeper:
                 hours = age.total_seconds() / 3600, limit / 3600
                 self.overall.append(Finding(None, None, "max_age", *hours, False, True))
 
-    def _dated_ahead(self) -> list[Finding]:
-        window, today = self.job.window, self.now.timestamp() // _DAY
-        ahead = {
-            file.name: time.timestamp()
-            for file in future(window, self.plan.fresh, self.now)
-            if window and (time := moment(file, window.key))
-        }
-        found = []
-        for own in self.new:
-            times = [ahead[name] for name in own.files if name in ahead]
-            for time in (times or [own.time] * own.is_partition)[:1]:
-                if (days := time // _DAY - today) > 1:
-                    found.append(Finding(own.name, None, "future", int(days), 1, False, True))
-        return found
-
     def _among_themselves(self, total: Counts) -> Judgement:
         """New files that have no earlier ones, against written limits, from a second read."""
         if len(self.new) < 2 or not self.stage.is_written:
@@ -308,17 +292,3 @@ class Keeper:
         gate = gate_for(written, total, self.learnt, self._dating)
         watched = reading.watched_in(self.job, data, self.state.salt)
         return judged(feed_for(data), watched, [], gate, self.new, {})[1]
-
-
-def _is_named(delivery: Delivery, given: str, *, whole: bool) -> bool:
-    """By its name, a file's path or, for a partition, a file's folder. Or by the end of one."""
-    names = [delivery.name, *delivery.files]
-    names += [name.rpartition("/")[0] for name in delivery.files if delivery.is_partition]
-    given = given.rstrip("/")
-    if whole:
-        return not {urls.public(given), os.path.abspath(given)}.isdisjoint(names) and bool(given)
-    return any(name.endswith(f"/{given}") for name in names)
-
-
-def _text(time: datetime) -> str:
-    return time.isoformat(timespec="seconds")

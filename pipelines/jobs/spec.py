@@ -124,7 +124,17 @@ class DriftStage(WrittenLimits):
         Whether `vanished` is a breach. By default it is for a column with any limit. `lost_rows` is
         a breach with this or with any limit.
     action
-        `refuse` (the default), or `warn`, which publishes.
+        On a breach, `refuse` (the default) publishes nothing, `quarantine` all but the offending
+        files, and `warn` everything.
+    per
+        A hive key, such as `day`. The files of one partition are judged as one, and what is said of
+        a file below then holds for a partition. A date names a partition alone, so `region=eu` and
+        `region=us` of one day go together. Any other value goes with the keys above it, as in
+        `year=2026/month=3/day=1`. Setting or changing it reads every file again.
+    max_age
+        Such as `26h` or `3D`. A run with no new file is a breach if none has come for so long. A
+        file comes at its modification time or, if that is older than the last file's, with the run
+        that finds it. A file that is held back has come too.
 
     What is compared
     ----------------
@@ -140,6 +150,26 @@ class DriftStage(WrittenLimits):
       compares each with them all.
     - Of a Delta table's compacted file, the rows that were appended are judged.
 
+    Late files
+    ----------
+    With `per`, a late file is judged together with the published files of its partition. A breach
+    that those were published with counts only if it grows. Part of a day may have any distribution,
+    so the late file on its own need only have every column, and pass `unfamiliar`.
+
+    Quarantine
+    ----------
+    - A held file is not read again until it changes, its partition gains or loses an unpublished
+      file, or the drift stage's settings change. One that could not be opened, as for want of
+      permission, is tried in every run.
+    - A file is `unreadable` if reading it alone fails. Where `types` clash, the published files
+      win, or in a first run the most files. Neither kind can be accepted. The command gives the
+      reader's message once, and `run_job` logs it at the level INFO.
+    - A bad rewrite of a published file is held, and the file's old rows leave.
+    - A written limit that only several files together exceed holds them all.
+    - The run is refused, as with `refuse`, if no file would be left, for `lost_rows`, and if a
+      Delta table has compacted the bad rows with published ones. So it is for `max_age` while
+      nothing is held.
+
     Learnt limits
     -------------
     A limit lies well past what 97% of the last 120 published files stayed within, a first run's
@@ -147,6 +177,11 @@ class DriftStage(WrittenLimits):
     cautious, and the values of dates and timestamps have none. `vanished` and `constant` are
     breaches unless over 3% of the files were so too, or chance explains it. `drift/limits.py` has
     the margins.
+
+    After about three weeks, the rows are compared with those of the nearest seven like days of the
+    week, if that would have guessed the recent files better. Hourly partitions are compared with
+    those of the same hour. A file's date is that of a hive key, of `year`, `month` and `day`, or
+    in its name, as `2026-03-01` or `20260301`. `drift/rows.py` has the margins.
 
     Common values
     -------------

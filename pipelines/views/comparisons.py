@@ -102,12 +102,13 @@ def value_table(profiles: Mapping[str, DataProfile], name: Hashable) -> Markup:
 
 
 def rows_chart(gate: Gate, history: Measures) -> Markup:
-    """The rows of the last files, with today's limits for the day of the newest."""
-    rows, limits = history.rows, gate.rows.at(history.times[-1])
+    """The rows of the last files, each with today's limits for its day of the week."""
+    rows, limits = history.rows, np.array([gate.rows.at(time) for time in history.times], float)
     # One backfill would flatten all the other files.
-    top = FAR * max(np.median(rows), *limits, 1)
+    top = FAR * max(np.median(rows), limits.max(), 1)
     notes = [f"off the scale: up to {rows.max():,}"] if rows.max() > top else []
-    return _over_files("Rows in a file", np.minimum(rows, top), limits, "rows", *notes)
+    title = f"Rows in a {'partition' if any(history.partitions) else 'file'}"
+    return _over_files(title, np.minimum(rows, top), [*limits.T], "rows", *notes)
 
 
 def recent_charts(gate: Gate, history: Measures, names: Sequence[Hashable]) -> Iterator[Markup]:
@@ -117,14 +118,14 @@ def recent_charts(gate: Gate, history: Measures, names: Sequence[Hashable]) -> I
     limits = gate.distance_limits[places]
     limits[gate.rules.ignored[places] | (limits >= 1)] = np.nan
     for name, y, limit in zip(names, history.of("distance", columns).T, limits, strict=True):
-        yield _over_files(shortened(name), y, [limit], "distance")
+        yield _over_files(shortened(name), y, [np.full(len(y), limit)], "distance")
 
 
-def _over_files(title: str, y: Floats, limits: Sequence[float], label: str, *notes: str) -> Markup:
+def _over_files(title: str, y: Floats, limits: Sequence[Floats], label: str, *notes: str) -> Markup:
     ago, known = np.arange(1.0 - len(y), 1), ~np.isnan(y)
     curves = [Curve(label, ago[known], y[known].astype(float))]
-    for number, limit in enumerate(limit for limit in limits if limit == limit):
-        level = np.full(2, float(limit))
-        curves.append(Curve("limit" * (not number), ago[[0, -1]], level, series=1))
+    for number, limit in enumerate(own for own in limits if not np.isnan(own).any()):
+        shown = [0, -1] if not np.ptp(limit) else slice(None)
+        curves.append(Curve("limit" * (not number), ago[shown], limit[shown], series=1))
     top = 1.05 * max(curve.y.max(initial=0) for curve in curves) or 1
     return svg(Chart(title, Axis("file"), Axis("amount", (0, top), notes), curves))

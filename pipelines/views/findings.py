@@ -14,7 +14,7 @@ _WORDS = {
     "max_age": ("no new data has come", "for {}", "limit"),
     "lost_rows": ("over half of the published rows are gone", "{} are left", "expected"),
     "vanished": ("the column is absent or blank", "{} of rows have a value", "usually at least"),
-    "rows": ("the number of rows is unusual", "{} in the file", "expected"),
+    "rows": ("the number of rows is unusual", "{} rows", "expected"),
     "missing": ("the share of missing values has changed", "by {} of rows", "limit"),
     "constant": ("every value is the same", "{} differ from the commonest", "usually at least"),
     "unfamiliar": ("values are unlike the earlier ones", "{} of values", "limit"),
@@ -90,8 +90,9 @@ def learning(record: Record) -> str | None:
     found, stage = record["learning"], record["settings"]["stages"]["drift"]
     if not found or stage["limits"] != "auto" or found["files"] >= found["needed"]:
         return None
+    kind = "partitions" if stage["per"] else "files"
     return (
-        f"Limits are cautious until {found['needed']} files have been compared with earlier ones. "
+        f"Limits are cautious until {found['needed']} {kind} have been compared with earlier ones. "
         f"There are {found['files']}, so only gross faults are breaches."
     )
 

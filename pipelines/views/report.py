@@ -123,9 +123,10 @@ def _compared(record: Record, found: Comparison) -> Iterator[Markup]:
     both = {"earlier files": found.earlier, "new files": found.new}
     yield _section("Distributions", *_distributions(both, names))
     if len((history := found.history).rows) > 1:
+        kind = "partitions" if any(history.partitions) else "files"
         what = (
-            f"The last {len(history.rows)} files, each against the files before it, and today's "
-            "limits. A small file is allowed a larger distance."
+            f"The last {len(history.rows)} {kind}, each against those before it, and today's "
+            "limits. A small one is allowed a larger distance."
         )
         by_column = recent_charts(found.gate, history, names[:MOST_CHARTS])
         charts = gallery([rows_chart(found.gate, history), *by_column])

@@ -15,7 +15,7 @@ from dask_strata.drift.limits import CAUTIOUS_FACTOR, FEWEST_FILES, USUAL, perce
 
 _DAY = 86_400
 #: A guess rests on at least so many other days, and on at most so many files.
-_FEWEST_ALIKE, _MOST_ALIKE = 3, 7
+_FEWEST_ALIKE, _MOST_ALIKE = 2, 7
 #: In logarithms: the multiple of the usual miss that is allowed, and a floor that is added to it.
 _MULTIPLE, _FLOOR = 1.5, math.log(1.25)
 #: So that a missing third shows, the room below stops at this, or at twice the usual miss.
@@ -39,8 +39,7 @@ class UsualRows:
         floor = math.log(CAUTIOUS_FACTOR) if is_young else _FLOOR
         self.guesses = []
         for period in (0, _DAY, 7 * _DAY):
-            # Each file is guessed from the others, of which there is one fewer.
-            misses = self.logs - [self._middle(period, own, _FEWEST_ALIKE - 1) for own in times]
+            misses = self.logs - [self._middle(period, own) for own in times]
             if not period or np.count_nonzero(~np.isnan(misses)) >= FEWEST_FILES:
                 usual = percentile(np.stack([-misses, misses], axis=1), USUAL).clip(0)
                 down, up = _MULTIPLE * usual + floor
@@ -50,7 +49,7 @@ class UsualRows:
 
     def at(self, time: float) -> tuple[int, int]:
         """The fewest and the most rows that a file of this time may have."""
-        middles = ((self._middle(own.period, time, _FEWEST_ALIKE), own) for own in self.guesses)
+        middles = ((self._middle(own.period, time), own) for own in self.guesses)
         middle, guess = next(pair for pair in middles if not math.isnan(pair[0]))
         # Rows that arrive at random vary by the root of their number.
         typical = round(math.expm1(middle), 6)
@@ -58,11 +57,12 @@ class UsualRows:
         most = max(math.expm1(middle + guess.up), typical + 4 * math.sqrt(typical) + 4)
         return max(math.floor(fewest), 0), math.ceil(most)
 
-    def _middle(self, period: int, time: float, fewest: int) -> float:
+    def _middle(self, period: int, time: float) -> float:
+        """A cycle's guess never rests on the files of that very time."""
         if not period:
             return float(np.sort(self.logs)[(len(self.logs) - 1) // 2])
         apart = np.abs(self.times - time)
         alike = np.flatnonzero((apart % period == 0) & (apart > 0))
-        if len(set(self.times[alike])) < fewest:
+        if len(set(self.times[alike])) < _FEWEST_ALIKE:
             return math.nan
         return float(np.median(self.logs[alike[np.argsort(apart[alike])[:_MOST_ALIKE]]]))

@@ -88,3 +88,16 @@ def test_a_deletion_vector_changes_a_file_that_keeps_its_name():
     delete_by_vector("events", actions("events", "add")[0], np.flatnonzero(day(0)["x"] > -1))
     record = published()
     assert (len(record["inputs"]["changed"]), record["drift"]) == (1, None)
+
+
+@pytest.mark.slow
+def test_held_rows_never_slip_in_through_a_compaction():
+    start(2, GATED.replace("0.3", "0.3, action: quarantine"))
+    append("events", day(2, shift=20.0))
+    table = append("events", day(3))
+    assert strata_json("run", "job.yaml", code=5)["rows"] == 900
+    table.optimize.compact()
+    strata_json("run", "job.yaml", code=3)
+    table.delete("x > 10")
+    assert strata_json("run", "job.yaml", "--accept-drift")["held"] == []
+    assert ds.Sketch.load("out/current/sketch").count["x"] == 900

@@ -169,7 +169,7 @@ def test_a_surge_is_the_largest_gain_of_any_value():
 @pytest.mark.slow
 def test_a_backfill_is_named_and_left_off_the_chart_of_rows():
     start(), write_day(20, shop(20, rows=20_000))
-    assert "(20,000 in the file; expected at most 501)" in strata("run", "job.yaml", code=3).stderr
+    assert "(20,000 rows; expected at most 501)" in strata("run", "job.yaml", code=3).stderr
     report = (max(Path("out/runs").iterdir()) / "report.html").read_text()
     assert "off the scale: up to 20,000" in report
     assert ">2k<" in report
