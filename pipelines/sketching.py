@@ -466,8 +466,3 @@ def summary_of(sketch: Sketch, names: Iterable[Hashable] | None = None) -> AnySu
 def narrowed(sketch: Sketch, names: Iterable[Hashable]) -> Sketch:
     """A sketch of some of the columns, in this order."""
     return Sketch._of(summary_of(sketch, names))
-
-
-def distances(earlier: Sketch, new: Sketch) -> pd.DataFrame:
-    """Each shared column's Kolmogorov-Smirnov `distance`, and the `error` of that."""
-    return ks_distance(summary_in(earlier), summary_in(new))

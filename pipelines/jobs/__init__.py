@@ -5,16 +5,20 @@
 A file is new, changed or deleted by its full path, size and modification time. If no file and no
 stage has changed, the run starts no cluster, writes nothing and exits with 0.
 
-The files that one run reads together are a *batch*. New files are read once, and merged into the
-stored sketch and index, so a night costs little more in its third year. A sketch cannot forget
-rows, so when a file changes or is deleted, the other files of its batch are read again. Every file
-is read again after a change to `reader`, `columns`, `label`, `weights`, `keep`, the `sketch` stage,
-the `train` stage's `task`, or the ignored columns.
+A *batch* is the files of one hive partition that one run read, or one file outside such folders. A
+run that brings over 100 partitions, or fewer of over 100 columns, joins neighbours, but never
+across values of `per` or of the window's key. New files are read once, and merged into the stored
+sketch and index, so a night costs little more in its third year. A sketch cannot forget rows, so
+when a file changes or is deleted, the other files of its batch are read again. Every file is read
+again after a change to `reader`, `columns`, `label`, `weights`, `keep`, the `sketch` stage, the
+`train` stage's `task`, `per`, or the ignored columns.
 
 A file that is empty or cannot be read, or a column whose type does not fit the earlier files, fails
 the run with exit code 2, or with `action: quarantine` is held back.
 
 ## The output folder
+
+On a disk:
 
 - A run builds a whole version and then replaces the link `current`. The version before stays, so a
   reader that resolved the link before a run can finish.
@@ -23,6 +27,10 @@ the run with exit code 2, or with `action: quarantine` is held back.
   run. A batch that is missing from there is read again.
 - Rows of `codes/` are in the order of the index.
 - The lock ends with its process, so it is never stale.
+
+In an object store there is no lock, and a conditional write decides between two runs. A run that
+cannot tell whether that write arrived says so, and is safe to repeat. The run's own process needs
+room in `TMPDIR` for the sketches and the model.
 
 ## The report
 

@@ -29,7 +29,7 @@ def run_job(
         A job file, or a mapping with the same keys. A mapping's paths are relative to the working
         folder, and it may hold `Path` and `timedelta` objects.
     refit
-        Fit the bins again, which changes what their codes mean.
+        Fit the bins again, which changes what their codes mean, and start a warm model afresh.
     accept
         Held or new files to publish in spite of their breaches, each by its path, the end of its
         path, or its partition, such as `"day=2026-03-01"`. With `per`, a file stands for its

@@ -235,8 +235,12 @@ class TrainStage(Section):
 
     `task` is `classification` (the default) or `regression`. `time_limit` (60), `max_epochs`,
     `random_state` (0), `text_columns`, `class_weight: balanced` and `neighbours` (false) are as for
-    `ShardedClassifier`. `groups` names a column of `keep`. With `warm_start: true`, training goes
-    on from the published model.
+    `ShardedClassifier`. `groups` names a column of `keep`.
+
+    With `warm_start`, it goes on from the published model, on the new files and a seeded sample of
+    twice as many old rows (2,000 at least), from files spread evenly over the old ones. It starts
+    from scratch where there is no model, with `--refit`, and when this stage, the reading settings
+    or the columns have changed. A run without new rows keeps the model.
     """
 
     time_limit: float = Field(default=60, gt=0)

@@ -16,8 +16,9 @@ from dask_strata.drift.limits import CAUTIOUS_FACTOR, FEWEST_FILES, USUAL, perce
 _DAY = 86_400
 #: A guess rests on at least so many other days, and on at most so many files.
 _FEWEST_ALIKE, _MOST_ALIKE = 2, 7
-#: In logarithms: the multiple of the usual miss that is allowed, and a floor that is added to it.
-_MULTIPLE, _FLOOR = 1.5, math.log(1.25)
+#: In logarithms: the multiples of the usual miss that are allowed below and above, and a floor that
+#: is added. Short days come in bursts, as holidays do, so they get more room.
+_MULTIPLES, _FLOOR = np.array([3.0, 1.5]), math.log(1.25)
 #: So that a missing third shows, the room below stops at this, or at twice the usual miss.
 _MOST_DOWN = -math.log(0.73)
 
@@ -42,7 +43,7 @@ class UsualRows:
             misses = self.logs - [self._middle(period, own) for own in times]
             if not period or np.count_nonzero(~np.isnan(misses)) >= FEWEST_FILES:
                 usual = percentile(np.stack([-misses, misses], axis=1), USUAL).clip(0)
-                down, up = _MULTIPLE * usual + floor
+                down, up = _MULTIPLES * usual + floor
                 down = down if is_young else min(down, max(_MOST_DOWN, 2 * usual[0]))
                 self.guesses.append(_Guess(period, down, up))
         self.guesses.sort(key=lambda guess: guess.down + guess.up)
