@@ -23,6 +23,7 @@ def main() -> None:
     """Quantiles, bins and many-class models for tables too large for memory.
 
     FILES are paths, folders, globs or URLs of Parquet, CSV, Delta, h5ad, Zarr or SCDL data.
+    describe and quantile also take a saved sketch.
 
     Exit codes: 0 done, 1 failed, 2 a mistake in the command or its input, 3 too much drift,
     4 the job is already running, 5 the job is holding files back.
@@ -86,6 +87,7 @@ WEIGHTS = _option("--weights", "COLUMN", "The column of the rows' weights.")
 LABEL = _option("--label", "COLUMN", "The column to predict.", required=True)
 KEEP = _option("--keep", "NAMES", "Columns to copy to the output unchanged.", multiple=True)
 BY = _option("--by", "KEY", "For each group: carrier, or time:1D. Repeatable.", multiple=True)
+ROLLING = _option("--rolling", "WINDOW", "Of a saved sketch by time: windows such as 24h.")
 TABLE = (
     _option("-o --output table", "FILE", "Write the results to a .csv or .parquet file."),
     _flag("--overwrite", "Replace that file if it exists."),
@@ -101,23 +103,25 @@ NONZERO = _flag("--nonzero", "Leave out zeros.")
 
 _command(
     "describe",
-    "Show each column's quantiles and their proven error.",
+    "Show each column's quantiles, their proven error, and its mean.",
     *FILES,
     _quantiles(multiple=True, default=["0,0.25,0.5,0.75,1"]),
     COLUMNS,
     BY,
+    ROLLING,
     WEIGHTS,
-    _option("--eps", "SHARE", "The largest rank error allowed.", type=float, default=1e-3),
+    _option("--eps", "SHARE", "The largest rank error allowed.  [default: 0.001]", type=float),
     NONZERO,
     *TABLE,
 )
 _command(
     "quantile",
-    "Compute exact quantiles.",
+    "Compute exact quantiles of files, or ask a saved sketch.",
     *FILES,
     _quantiles(multiple=True, default=["0.5"]),
     COLUMNS,
     BY,
+    ROLLING,
     WEIGHTS,
     _option(
         "--method",

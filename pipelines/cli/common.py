@@ -19,8 +19,10 @@
 In JSON, a missing value is `null`. Infinities (`"inf"`), decimals and times (ISO 8601) are text. In
 `describe` and `quantile`, each column's list of quantiles follows the list `q`. A column of
 `describe` that has none gives up to 20 `common` values, each as text with a `count` that is too low
-by at most `count_error`. With `--by` there are `by` and `groups`: a list of objects, each with its
-`key`, and its `quantiles` or `columns` as without groups.
+by at most `count_error`. The others have `sum`, `mean` and `std`. From a saved sketch, `quantile`
+gives `rank_errors` in the shape of `quantiles`, or with `-o` their largest `rank_error`.
+With `--by` there are `by` and `groups`: a list of objects, each with its `key`, and its `quantiles`
+or `columns` as without groups.
 """
 
 import logging
@@ -28,17 +30,19 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import click
 import pandas as pd
 from rich.cells import cell_len
 
 from dask_strata import checks, urls
-from dask_strata.errors import InvalidValueError
+from dask_strata.errors import InvalidValueError, StrataError
 from dask_strata.pipelines import progress
 from dask_strata.pipelines.cli.exits import leave
+from dask_strata.pipelines.cli.names import split_names
+from dask_strata.pipelines.cli.saved import Saved
 from dask_strata.pipelines.cli.tables import TableFile
 from dask_strata.pipelines.clusters.session import Session
 from dask_strata.pipelines.dataset import Dataset, feed_for, open_dataset
@@ -59,20 +63,25 @@ class Result:
     lines: Iterable[str]
     complaint: tuple[int, str] | None = None
 
+    def headed(self, line: str) -> Self:
+        return replace(self, lines=[line, *self.lines])
+
 
 def execute(command: Callable[..., Result], as_json: bool, arguments: dict[str, Any]) -> None:
-    session = Session(arguments.pop("cluster"), arguments.pop("profile"))
+    where = {f"--{name}": arguments.pop(name) for name in ("cluster", "profile")}
+    session = Session(*where.values())
     # Whatever is printed on the way is no part of the result.
     with progress.on_console(), redirect_stdout(sys.stderr), _plain_warnings(), session:
         if "files" in arguments:
-            source = [arguments.pop(name) for name in ("files", "format", "filters", "options")]
-            arguments["data"] = _open(*source)
+            paths = arguments.pop("files")
+            arguments["data"] = data = _input(paths, arguments, where)
             if "table" in arguments:
                 path, overwrite = arguments["table"], arguments.pop("overwrite")
                 if path is not None:
                     arguments["table"] = table = TableFile(path, overwrite)
-                    table.check(source[0], feed_for(arguments["data"]).files)
-            session.join()
+                    table.check(paths, feed_for(data).files if isinstance(data, Dataset) else [])
+            if isinstance(data, Dataset):
+                session.join()
         result = command(session, **arguments)
     if as_json:
         click.echo(to_json(result.facts() if callable(result.facts) else result.facts))
@@ -111,6 +120,25 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     print("Warning:", printable(urls.redacted(" ".join(str(message).split()))), file=sys.stderr)
 
 
+def _input(
+    paths: Sequence[str], arguments: dict[str, Any], where: dict[str, Any]
+) -> Dataset | Saved:
+    """Takes the flags for reading out of `arguments`. A command with `--rolling` takes a sketch."""
+    format, filters, options = (arguments.pop(name) for name in ("format", "filters", "options"))
+    try:
+        return _open(paths, format, filters, options)
+    except StrataError:
+        # Only now, so that no store is asked for a manifest beside every path of data.
+        if "rolling" not in arguments:
+            raise
+        flags = where | {"--format": format, "--option": options or None}
+        flags |= {"--weights": arguments["weights"], "--eps": arguments.get("eps")}
+        flags["--nonzero"] = arguments["nonzero"] or None
+        if (saved := Saved.at(paths, filters, flags)) is None:
+            raise
+        return saved
+
+
 def _open(
     files: Sequence[str], format: str | None, filters: Sequence[str], options: Sequence[str]
 ) -> Dataset:
@@ -128,15 +156,10 @@ def _open(
 
 
 def column_names(data: Dataset, given: Iterable[str | None]) -> list[str]:
-    """Names that the data has. Commas part them, unless a column is called just that."""
-    names = [
-        name
-        for item in given
-        if item is not None
-        for name in ([item] if item in data.columns else map(str.strip, item.split(",")))
-    ]
+    """Names that the data has."""
+    names = split_names(data.columns, given)
     data._feed.schema.positions(names)
-    return list(dict.fromkeys(names))
+    return names
 
 
 def check_columns(data: Dataset, *names: str | None) -> None:

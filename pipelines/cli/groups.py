@@ -7,20 +7,15 @@ from typing import Any
 import pandas as pd
 
 from dask_strata.pipelines.cli.common import MOST_ROWS, check_columns, table_lines
+from dask_strata.pipelines.cli.names import split_keys
 from dask_strata.pipelines.dataset import Dataset
-from dask_strata.pipelines.grouping import group_keys, key_of_text
+from dask_strata.pipelines.grouping import group_keys
 from dask_strata.pipelines.views.text import key_text
 
 
 def keys_given(data: Dataset, by: Sequence[str]) -> list[Any] | None:
-    """The `by` that the flags stand for, if any. Commas part keys, unless a name has them."""
-    keys = []
-    for text in by:
-        name, _, freq = text.rpartition(":")
-        is_one = text in data.columns or (name in data.columns and "," not in freq)
-        parts = [text] if is_one else map(str.strip, text.split(","))
-        keys += [key_of_text(part, data.columns) for part in parts]
-    if keys:
+    """The `by` that the flags stand for, if any."""
+    if keys := split_keys(data.columns, by):
         check_columns(data, *(str(key.name) for key in group_keys(keys)))
     return keys or None
 
@@ -29,12 +24,15 @@ def key_rows(groups: pd.Index) -> Iterator[tuple[Any, ...]]:
     return zip(*(groups.get_level_values(i) for i in range(groups.nlevels)), strict=True)
 
 
-def group_facts(groups: pd.Index, title: str, columns: dict[Any, Any]) -> dict[str, Any]:
-    """For JSON: each group's key and, under `title`, its item of each of `columns`."""
+def group_facts(groups: pd.Index, figures: dict[str, dict[Any, Any]]) -> dict[str, Any]:
+    """For JSON: each group's key and, under each title of `figures`, its item of each column."""
     records = [
         {
             "key": dict(zip(groups.names, key, strict=True)),
-            title: {name: items[number] for name, items in columns.items()},
+            **{
+                title: {name: items[number] for name, items in columns.items()}
+                for title, columns in figures.items()
+            },
         }
         for number, key in enumerate(key_rows(groups))
     ]

@@ -7,7 +7,7 @@ of rows are printed.
 - `quantile` has a row for each group and `q`: the keys, `q`, and the data's columns, each in its
   own type.
 - `describe` has a row for each group and column: the keys, `column`, `type`, `count`, `missing`,
-  each quantile such as `50%`, and `rank_error`.
+  each quantile such as `50%`, `rank_error`, `sum`, `mean` and `std`.
 
 Of two columns with one name, the first gets a `_` after it. In `describe`'s Parquet, quantiles are
 text if no one type holds them all, as with times beside numbers: choose with `--columns`. In a CSV

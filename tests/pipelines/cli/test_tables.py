@@ -75,7 +75,8 @@ def test_formulas_stay_text_and_numbers_numbers(command):
     with open("t.csv", newline="") as file:
         cells = {cell for row in csv.reader(file) for cell in row}
     assert {f"'{text}" for text in [*keys, "=k", "-v"]} | {"a\r=d"} <= cells
-    assert {cell for cell in cells if cell[0] in "=+-@"} == {"-1", "-2.5", str(-(2**60) - 1)}
+    numbers = {"-1", "-2.5", str(-(2**60) - 1), *[str(-(2.0**60))] * (command == "describe")}
+    assert {cell for cell in cells if cell.startswith(tuple("=+-@"))} == numbers
 
 
 def test_a_description_of_mixed_types_loses_no_digit(trips):
