@@ -7,10 +7,12 @@ nav:
   - Home: index.md
   - Tutorials:
       - tutorials/delays.md
+      - tutorials/grids.md
       - tutorials/places.md
       - tutorials/nightly.md
   - Guide:
       - quantiles.md
+      - arrays.md
       - preprocessing.md
       - sources.md
       - training.md

@@ -46,8 +46,10 @@ def run_here(command, *arguments, run=subprocess.run, **options):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if written_in("python", p)], ids=lambda p: p.name
 )
-def test_the_examples_run_and_print_what_they_say(page, tmp_path, monkeypatch, capfd):
+def test_the_examples_run_and_print_what_they_say(page, tmp_path, monkeypatch, capfd, request):
     monkeypatch.chdir(tmp_path)
+    if page.name == "grids.md":
+        Path("grids").symlink_to(request.getfixturevalue("shared_data") / "grids")
     monkeypatch.setenv("MPLBACKEND", "agg")
     monkeypatch.setenv("PATH", str(PROGRAMS), prepend=":")
     if page != README:
