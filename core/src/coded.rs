@@ -15,6 +15,11 @@ pub struct Coded {
     pub keys: Vec<i64>,
 }
 
+fn is_missing(code: u32, key: i64, family: Family) -> bool {
+    let (low, high) = family.present();
+    code == Coded::NULL || !(low..=high).contains(&key)
+}
+
 impl Coded {
     pub const NULL: u32 = 0;
 
@@ -40,7 +45,7 @@ impl Coded {
         let keys = if is_plain { &self.keys[1..] } else { &looked_up };
         let has_nulls = !is_plain && self.codes.contains(&Self::NULL);
         let nulls: Option<Vec<_>> = (has_nulls || keys::any_outside(keys, low, high)).then(|| {
-            let is_null = |(&code, key)| code == Self::NULL || !(low..=high).contains(key);
+            let is_null = |(&code, &key)| is_missing(code, key, family);
             self.codes.iter().zip(keys).map(is_null).collect()
         });
         let block = Block {
@@ -56,7 +61,7 @@ impl Coded {
 
     /// By a counter for each code in each group.
     fn counted(&self, family: Family, rows: &Rows, nonzero: bool) -> Dealt {
-        let (width, (low, high)) = (self.keys.len(), family.present::<i64>());
+        let width = self.keys.len();
         let mut table = vec![0u32; rows.sizes.len() * width];
         // As in `deal::put`, two loops are quicker than one.
         let (counters, mut places) = (&mut table[..], [0; TILE]);
@@ -66,9 +71,9 @@ impl Coded {
             }
             places[..codes.len()].iter().for_each(|&place| counters[place as usize] += 1);
         }
-        let is_missing = |code: &usize| *code == 0 || !(low..=high).contains(&self.keys[*code]);
+        let is_null = |code: &usize| is_missing(*code as u32, self.keys[*code], family);
         let is_left_out = |code: &usize| nonzero && self.keys[*code] == family.zero::<i64>();
-        let missing: Vec<_> = (0..width).filter(is_missing).collect();
+        let missing: Vec<_> = (0..width).filter(is_null).collect();
         let left_out: Vec<_> = (0..width).filter(is_left_out).collect();
         let (mut dealt, mut weights) = (Dealt { offsets: vec![0], ..Dealt::default() }, Vec::new());
         let (mut counts, mut filled) = ((Vec::new(), Vec::new()), vec![0; width + 1]);

@@ -292,11 +292,11 @@ fn first(bytes: &[u8], size: usize) -> Result<&[u8]> {
 }
 
 /// The bytes whose number stands before them, and the rest.
-fn sized(bytes: &[u8]) -> Result<(&[u8], &[u8])> {
+pub(super) fn sized(bytes: &[u8]) -> Result<(&[u8], &[u8])> {
     let split = bytes.split_first_chunk();
     let split =
         split.and_then(|(size, rest)| rest.split_at_checked(u32::from_le_bytes(*size) as usize));
-    split.map_or_else(|| damaged("a page has too few codes"), Ok)
+    split.map_or_else(|| damaged("a page is cut short"), Ok)
 }
 
 /// A page's levels, which are 1 where a row has a value, and its values.

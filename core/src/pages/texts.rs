@@ -1,9 +1,9 @@
 //! A chunk of text as its dictionary and a code for each row. Other encodings are left to Arrow.
 
-use super::chunk::Dictionary;
+use super::Result;
+use super::chunk::{Dictionary, sized};
 use super::codes::Codes;
 use super::sinks::{Levels, Sink};
-use super::{Result, damaged};
 use crate::coded::Coded;
 
 /// The sink of one chunk.
@@ -31,10 +31,7 @@ impl Texts {
     pub fn parts(self) -> Result<Parts> {
         let (mut offsets, mut bytes, mut rest) = (vec![0], Vec::new(), &self.page[..]);
         for _ in 0..self.n_entries {
-            let entry = rest
-                .split_first_chunk()
-                .and_then(|(size, rest)| rest.split_at_checked(u32::from_le_bytes(*size) as usize));
-            let Some((text, after)) = entry else { return damaged("a dictionary is cut short") };
+            let (text, after) = sized(rest)?;
             bytes.extend_from_slice(text);
             offsets.push(bytes.len() as i64);
             rest = after;
