@@ -105,8 +105,11 @@ def _differences(job: JobSpec, found: Comparison) -> dict[str, Any]:
     """Between the earlier files and all the new ones together."""
     earlier, new = found.earlier, found.new
     ordered = (earlier.with_target or earlier.sketch).distance(new.with_target or new.sketch)
-    ordered = ordered.dropna().sort_values("distance", ascending=False, kind="stable")
-    pairs = shared_common(new.profile, earlier.profile).items()
+    dating = found.gate.names[found.gate.rules.ignored].difference(job.stages.drift.ignored)
+    ordered = ordered.drop(dating, errors="ignore").dropna()
+    ordered = ordered.sort_values("distance", ascending=False, kind="stable")
+    shared = shared_common(new.profile, earlier.profile)
+    pairs = [(name, pair) for name, pair in shared.items() if name not in dating]
     categories = sorted(
         ((n, category_distance(*pair)) for n, pair in pairs), key=lambda c: -c[1][0]
     )

@@ -60,8 +60,8 @@ class Keeper:
         self.seen = {name: own for batch in state.batches for name, own in batch.files.items()}
         unpublished = [file for file in files if self.seen.get(file.name) != stamp(file)]
         self.waiting = {own.name: own for own in deliveries(unpublished, self.stage.per)}
-        self.accepted = self._accepted(self.waiting.values(), strict=False)
         self.was_held = {entry["name"]: entry for entry in state.gate.get("held", ())}
+        self.accepted = self._accepted(self._waiting_in(self.was_held), strict=False)
         #: By the name of the delivery.
         self.held = {name: own for name, own in self.was_held.items() if self._stands(own)}
         if not self.admitted:
@@ -104,7 +104,7 @@ class Keeper:
         self.history: Measures | None = None
         self.judged: tuple[Counts, Gate, Judgement] | None = None
         if self.is_first:
-            self.accepted |= self._accepted([*self.waiting.values(), *self.new], strict=True)
+            self.accepted |= self._accepted([*self._waiting_in(self.held), *self.new], strict=True)
             self._note_arrivals([*plan.compacted, *plan.fresh])
             self.is_first = False
 
@@ -231,6 +231,9 @@ class Keeper:
         keys = [self.job.window.key] if self.job.window else []
         return [*keys, *{k for f in self.plan.fresh for k in partition_keys(f, self.stage.per)}]
 
+    def _waiting_in(self, names: Collection[str]) -> list[Delivery]:
+        return [self.waiting[name] for name in names if name in self.waiting]
+
     def _stamps(self, delivery: Delivery) -> dict[str, Stamp]:
         return {name: stamp(self.files[name]) for name in delivery.files}
 
@@ -246,8 +249,7 @@ class Keeper:
         names = {name for own in chosen for name in own.files}
         # Rows that a table has compacted with published ones cannot be told apart from those.
         is_compacted = any(file.name in names for file in self.plan.compacted)
-        left = sum(len(batch.files) for batch in self.plan.kept) + len(self.plan.again)
-        left += sum(file.name not in names for file in self.plan.fresh)
+        left = any(file.name not in names for file in self.admitted)
         if self.stage.action != "quarantine" or is_compacted or not left:
             return False
         today = self.now.isoformat(timespec="seconds")

@@ -57,7 +57,7 @@ def held(record: Record) -> str:
         first = own["breaches"][0]
         sentences.append(_sentence(record, first | {"file": first["file"] or own["name"]}))
     if others := [file_name(record, {"file": own["name"]}) for own in entries[MOST_NAMED:]]:
-        sentences.append(f"So are {', '.join(others[:5])}{' and more' * (len(others) > 5)}.")
+        sentences.append(f"Also held: {', '.join(others[:5])}{' and more' * (len(others) > 5)}.")
     if record["status"] == "quarantined" and record["drift"]:
         found = record["drift"]["breaches"]
         sentences += [_sentence(record, own) for own in found if own["check"] == "max_age"]
@@ -127,7 +127,7 @@ def _figure(found: Record, key: str) -> str:
         return f"{found[key]:,}"
     if found["check"] == "max_age":
         hours = found[key]
-        return f"{hours:,.1f} hours" if hours >= 1 else f"{hours * 3600:,.0f} seconds"
+        return f"{hours:,.1f} hours" if hours >= 1 else f"{hours * 3600:,.1f} seconds"
     return f"{found[key]:.3f}" if "distance" in found["check"] else percent(found[key])
 
 

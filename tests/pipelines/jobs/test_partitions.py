@@ -53,7 +53,10 @@ def twelve_days():
 @pytest.mark.slow
 def test_a_day_is_held_until_it_is_whole(twelve_days):
     deliver(12, [0]), deliver(13)
-    assert held(run()) == {name(12): ["rows"]}
+    record = run()
+    assert held(record) == {name(12): ["rows"]}
+    assert record["drift"]["unchecked"]["day"] == "partition key"
+    assert list(record["drift"]["categories"]) == ["kind"]
     deliver(12, [1])
     record = run()
     assert (len(record["held"][0]["files"]), record["rows"]) == (2, 13 * 900)
@@ -141,6 +144,19 @@ def test_a_partition_after_tomorrow_is_a_breach():
     with pytest.raises(ds.DriftError, match="dated after tomorrow"):
         run(action="refuse", limits=None)
     assert held(run()) == {name(today + 3): ["future"]}
+
+
+@pytest.mark.slow
+def test_a_held_day_does_not_move_the_window():
+    stages = {"drift": {"max_distance": 0.3, "per": "day", "action": "quarantine"}}
+    job = {"sources": "events", "output": "out", "keep": "id", "stages": stages}
+    job["window"] = {"key": "day", "last": "1D"}
+    deliver(0, [0]), deliver(1, [0]), ds.run_job(job), deliver(2, [0], shift=5)
+    assert held(ds.run_job(job)) == {name(2): ["distance"]}
+    assert ds.Sketch.load("out/current/sketch").quantile(0.5)["x"] < 1
+    with pytest.raises(ds.StrataError, match="matches no held"):
+        ds.run_job(job, accept=name(0))
+    assert ds.run_job(job, accept="part-0.parquet")["accepted"] == [name(2)]
 
 
 def test_per_must_be_a_hive_key():
