@@ -228,6 +228,8 @@ def test_limits(monkeypatch):
     with pytest.raises(ds.StrataError, match=r"over 10,000 fields.* line 12,000,"):
         columns_of(write("a.jsonl", [*before, *({f"user{i}": 1} for i in range(50_000))]))
     monkeypatch.setattr(text, "LONGEST_RECORD", 2**20)
+    with pytest.raises(ds.StrataError, match="starts with a JSON array"):
+        columns_of(write("a.json", [before * 100]))
     with pytest.raises(ds.StrataError, match="over 1 MiB in line 2,001,"):
         columns_of(write("a.jsonl", [*before, {"a": "x" * 2**23}]))
 
@@ -277,3 +279,13 @@ def test_parquet_without_suffixes_beside_json_is_still_parquet():
     pd.DataFrame({"v": [4]}).to_parquet("in/000000_0")
     with pytest.warns(UserWarning, match=r"Left out .*stats\.json"):
         assert columns_of("in") == {"v": [4]}
+
+
+@pytest.mark.slow
+def test_on_workers(client, tmp_path):
+    rows = random_rows(random.Random(1), 2000)
+    files = [tmp_path / write("a.jsonl.gz", rows[:1500]), tmp_path / write("b.jsonl", rows[1500:])]
+    data = ds.open_dataset(files, partition_size=5000)
+    expected = pd.json_normalize(rows)[["row", "widens", "req.ms"]].astype(float)
+    found = ds.exact_quantile(data, [0.1, 0.9], columns=expected.columns, method="linear")
+    np.testing.assert_allclose(found, expected.quantile([0.1, 0.9]))

@@ -105,9 +105,11 @@ def read_runs(
 def _head(file: File, options: text.TextOptions) -> tuple[int, Shape]:
     """The offset of the first line, and the shape of the first few."""
     try:
-        first = next(text.chunks(file, options, 0, [parsing.FEW_LINES]), b"")
-    except UnicodeError as error:
-        raise text.not_decodable(file, options, str(error)) from None
+        first = next(_stretches(file, options, 0, parsing.FEW_LINES), b"")
+    except BadLineError:
+        # An array is often one line, of any length.
+        if not (first := next(text.chunks(file, options, 0, [80]))).lstrip().startswith(b"["):
+            raise
     if b"\0" in first[:4]:
         raise text.not_decodable(file, options, "it starts with a zero byte")
     start = len(codecs.BOM_UTF8) if first.startswith(codecs.BOM_UTF8) else 0
@@ -119,8 +121,7 @@ def _head(file: File, options: text.TextOptions) -> tuple[int, Shape]:
         )
     if top and top.splitlines()[0].rstrip() == b"{":
         raise InvalidValueError(f"{file.name} is pretty-printed JSON, not JSON Lines. {_CONVERT}")
-    lines = next(_stretches(file, options, start, parsing.FEW_LINES), b"")
-    return start, parsing.learnt(Shape(), *parsing.by_python(lines, start))
+    return start, parsing.learnt(Shape(), *parsing.by_python(first[start:], start))
 
 
 def _refuse_document(file: File, shape: Shape) -> None:
