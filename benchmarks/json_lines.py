@@ -97,7 +97,8 @@ def compare(name, path, clock):
     print(
         f"{path.name}, {path.stat().st_size / 1e6:.0f} MB: {once:.2f} s, DuckDB {peer:.2f} s: "
         f"{once / peer:.2f}x ({'within' if once <= TARGET * peer else 'OVER'} {TARGET}x). "
-        f"Against DuckDB finding every field {once / thorough:.2f}x. Parsed twice {twice / peer:.2f}x",
+        f"Against DuckDB finding every field {once / thorough:.2f}x. "
+        f"Parsed twice {twice / peer:.2f}x",
         flush=True,
     )
 

@@ -225,7 +225,7 @@ def test_limits(monkeypatch):
     for deep in (nested(65), nested(10**5), '{"a":' + "[" * 10**5 + "]" * 10**5 + "}"):
         with pytest.raises(ds.StrataError, match="over 64 levels deep in line 2,001,"):
             columns_of(write("a.jsonl", [*before, deep]))
-    with pytest.raises(ds.StrataError, match=r"over 10,000 fields.* line 12,000,"):
+    with pytest.raises(ds.StrataError, match="over 10,000 fields"):
         columns_of(write("a.jsonl", [*before, *({f"user{i}": 1} for i in range(50_000))]))
     monkeypatch.setattr(text, "LONGEST_RECORD", 2**20)
     with pytest.raises(ds.StrataError, match="starts with a JSON array"):

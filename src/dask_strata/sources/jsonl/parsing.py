@@ -25,7 +25,7 @@ MOST_CELLS = 2**22
 _OPENS_AN_OBJECT, _LINE_END = re.compile(rb"\s*\{"), re.compile(rb"[\r\n]|\Z")
 _DECODER = json.JSONDecoder()
 TOO_DEEP = f"values that are nested over {DEEPEST} levels deep"
-TOO_WIDE = f"over {MOST_FIELDS:,} fields, as where names are data, such as users' ids,"
+TOO_WIDE = f"over {MOST_FIELDS:,} fields"
 #: By path, some columns of some lines.
 Columns = dict[Path, pa.ChunkedArray]
 

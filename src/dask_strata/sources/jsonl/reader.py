@@ -232,6 +232,11 @@ def _naming_lines(file: File, options: text.TextOptions) -> Iterator[None]:
         yield
     except BadLineError as error:
         offset, cause = error.args
+        if cause == parsing.TOO_WIDE:
+            raise InvalidValueError(
+                f"{file.name} has {cause}. If their names are data, such as users' ids or rows' "
+                f"numbers, make those the values of one field. {_CONVERT}"
+            ) from None
         raise InvalidValueError(
             f"{file.name} has {cause} in {text.line_at(file, options, offset)}. Mend or remove "
             "that line. JSON Lines have one whole object on each."
