@@ -72,33 +72,33 @@ def parsed_twice(path):
         return ours(path)
 
 
+def by_duckdb(function, columns, options=""):
+    quoted = ['"' + column.replace(".", '"."') + '"' for column in columns]
+    chosen = ", ".join(f"{function}({column}, {Q})" for column in quoted)
+    return lambda path: duckdb.sql(f"SELECT {chosen} FROM read_json('{path}'{options})").fetchall()
+
+
 def compare(name, path, clock):
-    columns = ['"' + column.replace(".", '"."') + '"' for column in ours(path).columns]
-    # DuckDB finds late fields only if it is told to look at every line, or is given the columns.
-    found = duckdb.sql(f"FROM read_json('{path}', sample_size=-1)")
-    given = dict(zip(found.columns, map(str, found.types), strict=True))
-    told = f", columns={given}" if name == "changing" else ""
-
-    def by_duckdb(function, options=told):
-        source = f"read_json('{path}'{options})"
-        query = f"SELECT {', '.join(f'{function}({c}, {Q})' for c in columns)} FROM {source}"
-        return lambda _: duckdb.sql(query).fetchall()
-
-    peers = by_duckdb("quantile_disc"), by_duckdb("approx_quantile")
-    runs = *peers, by_duckdb("quantile_disc", ", sample_size=-1"), ours, parsed_twice
-    times = {run: [] for run in runs}
+    columns, options, others = ours(path).columns, "", []
+    if name == "changing":
+        # DuckDB finds late fields only if it is given the columns, or told to look at every line.
+        found = duckdb.sql(f"FROM read_json('{path}', sample_size=-1)")
+        options = f", columns={dict(zip(found.columns, map(str, found.types), strict=True))}"
+        others = [by_duckdb("quantile_disc", columns, ", sample_size=-1")]
+    peers = [by_duckdb(each, columns, options) for each in ("quantile_disc", "approx_quantile")]
+    times = {run: [] for run in (*peers, ours, parsed_twice, *others)}
     for _ in range(3):
         for run, taken in times.items():
             start = clock()
             run(path)
             taken.append(clock() - start)
-    *peers, thorough, once, twice = map(min, times.values())
-    peer = min(peers)
+    exact, approximate, once, twice, *unaided = map(min, times.values())
+    peer = min(exact, approximate)
     print(
         f"{path.name}, {path.stat().st_size / 1e6:.0f} MB: {once:.2f} s, DuckDB {peer:.2f} s: "
         f"{once / peer:.2f}x ({'within' if once <= TARGET * peer else 'OVER'} {TARGET}x). "
-        f"Against DuckDB finding every field {once / thorough:.2f}x. "
-        f"Parsed twice {twice / peer:.2f}x",
+        f"Parsed twice {twice / peer:.2f}x.",
+        *(f"Where DuckDB is not given the columns, {once / each:.2f}x." for each in unaided),
         flush=True,
     )
 
