@@ -35,13 +35,12 @@ class Lines(TextSpan):
     kept: KeptTables
 
     def _kept(self, stretch: Stretch, names: Sequence[str]) -> dict[str, pa.ChunkedArray]:
-        table, left_out = self.kept.read(stretch.kept) or (pa.table({}), names)
-        held, left_out, found = set(table.column_names), set(left_out), {}
+        (held, left_out), found = self.kept.read(stretch.kept, set(names)), {}
         for name in names:
             kind = self.columns[name].type
             if name in held:
                 with suppress(pa.ArrowInvalid):
-                    values = table[name]
+                    values = pa.chunked_array([held[name]])
                     if (values.type, kind) == (pa.int64(), pa.float64()):
                         values = values.cast(kind)
                     if values.type == kind and not parsing.may_be_rounded(values):
@@ -223,7 +222,7 @@ def _keep(parts: Sequence[_Part], shape: Shape, kept: KeptTables) -> int | None:
             if values.get_total_buffer_size() <= _LONGEST_KEPT * len(values):
                 columns[".".join(path)] = values
     names = (".".join(path) for path, _ in shape.paths() if path not in missing)
-    return kept.add(pa.table(columns), [name for name in names if name not in columns])
+    return kept.add(columns, [name for name in names if name not in columns])
 
 
 @contextmanager
