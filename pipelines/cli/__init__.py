@@ -22,7 +22,7 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 def main() -> None:
     """Quantiles, bins and many-class models for tables too large for memory.
 
-    FILES are paths, folders, globs or URLs of Parquet, CSV, Delta, h5ad, Zarr or SCDL data.
+    FILES are paths, folders, globs or URLs of Parquet, CSV, JSON Lines, Delta, h5ad, Zarr or SCDL.
     describe and quantile also take a saved sketch.
 
     Exit codes: 0 done, 1 failed, 2 a mistake in the command or its input, 3 too much drift,
