@@ -55,17 +55,18 @@ def duckdb_exact(folder, question):
     import duckdb
 
     p99, rows = f"quantile_disc(latency, {Q})", f"read_parquet('{folder}/*.parquet')"
+    day = "endpoint, time::DATE"
     # A window over the rows themselves would work out an answer for every row.
     query = {
-        "day": f"SELECT {p99} FROM {rows} GROUP BY endpoint, time::DATE ORDER BY endpoint, time::DATE",
+        "day": f"SELECT {p99} FROM {rows} GROUP BY {day} ORDER BY {day}",
         "endpoint": f"SELECT {p99} FROM {rows} GROUP BY endpoint ORDER BY endpoint",
         "rolling 24h": f"""
             WITH hours AS (
                 SELECT endpoint, date_trunc('hour', time) AS hour, list(latency) AS own
                 FROM {rows} GROUP BY ALL
             )
-            SELECT list_aggregate(flatten(list(own) OVER day), 'quantile_disc', {Q}) FROM hours
-            WINDOW day AS (PARTITION BY endpoint ORDER BY hour RANGE INTERVAL 23 HOURS PRECEDING)
+            SELECT list_aggregate(flatten(list(own) OVER past), 'quantile_disc', {Q}) FROM hours
+            WINDOW past AS (PARTITION BY endpoint ORDER BY hour RANGE INTERVAL 23 HOURS PRECEDING)
             ORDER BY endpoint, hour""",
     }[question]
     with tempfile.TemporaryDirectory() as spilled:

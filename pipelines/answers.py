@@ -179,7 +179,11 @@ class Answers(ABC):
 
 
 class Rolling(Answers):
-    """The windows of `Sketch.rolling`. Answers are shaped like the sketch's, a row a window."""
+    """The windows of `Sketch.rolling`, which answer as a sketch does, with a row for each.
+
+    They have the methods `quantile`, `rank_error_at`, `cdf` and `to_frame`, and the properties
+    `count`, `missing`, `total_weight`, `rank_error`, `sum`, `mean` and `std`.
+    """
 
     def __init__(self, windows: Windows) -> None:
         self._windows = windows

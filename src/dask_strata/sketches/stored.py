@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from dask_strata import storage
-from dask_strata.columns.ragged import Ragged
+from dask_strata.columns.ragged import Ints, Ragged
 from dask_strata.columns.types import Types
 from dask_strata.partition import name_index
 from dask_strata.sketches.groups import stored as stored_groups
@@ -40,20 +41,23 @@ def unpack(
 
 def save_summary(summary: TableSummary | GroupSummary, path: storage.PathLike) -> None:
     entries = summary.entries or Summary.empty(len(summary.count), ENTRY_DTYPES)
-    meta, arrays = pack(summary.names, summary.types, entries, _ENTRY_PARTS)
+    meta, arrays = pack(summary.names, summary.types, Ragged(entries.offsets, ()), ())
     meta = {name: getattr(summary, name) for name in _SETTINGS} | meta
+    meta["whole"], arrays["entries"] = _entry_steps(entries)
     arrays |= {"count": summary.count, "missing": summary.missing}
     if summary.moments is not None:
         arrays |= {"moment_segments": summary.moments.segments, "moments": summary.moments.rows}
     meta["moments"] = summary.moments is not None
     if isinstance(summary, GroupSummary):
         meta["by"], parts = stored_groups.pack(summary)
-        arrays |= parts
+        arrays |= parts | {"values": pa.table({"keys": _steps(parts["values"])})}
     storage.save(path, _KIND, _VERSION, meta, arrays)
 
 
 def load_summary(path: storage.PathLike) -> TableSummary | GroupSummary:
     stored = storage.load(path, _KIND, _VERSION)  # Version 2 lacks moments, and 1 groups too.
+    if stored.version >= 3:
+        stored = replace(stored, contents=stored.contents | _summed(stored))
     names, types, segments = unpack(stored.meta, stored, _ENTRY_PARTS)
     columns = names, types, Summary(segments.offsets, segments.arrays)
     settings = {name: stored.meta[name] for name in _SETTINGS}
@@ -62,3 +66,31 @@ def load_summary(path: storage.PathLike) -> TableSummary | GroupSummary:
     if not stored.meta.get("moments"):
         return found
     return replace(found, moments=Moments(stored["moment_segments"], stored["moments"]))
+
+
+def _steps(numbers: Ints) -> Ints:
+    """Each one less the one before, which may wrap. Small steps compress, and keys do not."""
+    return np.diff(numbers, prepend=0)
+
+
+def _entry_steps(entries: Summary) -> tuple[bool, pa.Table]:
+    """Whether the bounds are whole numbers. If not, their bits stand for them."""
+    keys, *bounds = entries.arrays
+    whole = all(own.max(initial=0) < 2**53 and (np.rint(own) == own).all() for own in bounds)
+    below, upto = (own.astype(np.int64) if whole else own.view(np.int64) for own in bounds)
+    on = upto - below
+    return bool(whole), pa.table({"keys": _steps(keys), "gap": _steps(upto) - on, "on": on})
+
+
+def _summed(stored: storage.Stored) -> dict[str, Any]:
+    """The arrays that are stored as steps."""
+    keys, gap, on = (column.to_numpy() for column in stored["entries"].columns)
+    upto = np.cumsum(gap + on)
+    bounds = [
+        own.astype(np.float64) if stored.meta["whole"] else own.view(np.float64)
+        for own in (upto - on, upto)
+    ]
+    arrays = dict(zip(_ENTRY_PARTS, [np.cumsum(keys), *bounds], strict=True))
+    if "by" in stored.meta:
+        arrays["values"] = np.cumsum(stored["values"][0].to_numpy())
+    return arrays

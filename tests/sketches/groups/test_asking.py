@@ -414,3 +414,25 @@ def test_distances_are_those_of_the_rows(eps):
         assert abs(distance - true) <= error + 1e-12
     with pytest.raises(ValueError, match="Roll them up"):
         a.distance(b.rollup())
+
+
+@pytest.mark.parametrize("weights", sorted(WEIGHTS))
+def test_a_stored_sketch_is_small_and_loses_no_bit(weights, tmp_path):
+    frame = logs(np.random.default_rng(0), 30_000, shape="int64", weights=weights)
+    sketch = sketch_of(frame, "host", eps=0.002)
+    sketch.save(tmp_path)
+    before, after = sketch._summary, ds.Sketch.load(tmp_path)._summary
+    for old, new in zip(before.by_column, after.by_column, strict=True):
+        assert [own.tobytes() for own in old.arrays] == [own.tobytes() for own in new.arrays]
+    if weights != "uneven":
+        assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 0.7 * sketch.__sizeof__()
+
+
+@pytest.mark.parametrize("zone", [None, "Europe/Berlin"])
+def test_dates_that_stand_for_unknown_ones_do_not_get_in_the_way(zone):
+    time = pd.Series(np.array(["0001-01-05", "2026-01-01", "2026-01-02", "9999-12-30"], "M8[s]"))
+    time = time if zone is None else time.dt.tz_localize("UTC").dt.tz_convert(zone)
+    daily = sketch_of(pd.DataFrame({"time": time, "x": 1}), every("D"))
+    assert daily.rolling("7D").count["x"].tolist() == [1, 1, 2, 1]
+    assert daily.rollup(every("YS")).count["x"].tolist() == [1, 2, 1]
+    assert len(daily.filter([("time", ">=", "2026-01-02")]).count) == 2

@@ -19,10 +19,13 @@ from dask_strata.sketches.groups.periods import (
     in_zone,
     local_ticks,
     ticks_of,
+    zone_of,
 )
 
 #: Seconds, over three years. Whether buckets nest must not depend on which of them have rows.
 _TRIALS = 10**9 + np.arange(220) * 5 * 86_400
+#: Zones have no rules outside the years 1 to 9999.
+_PYTHONS_DAYS = -719_162, 2_932_896
 
 
 def _unit(times: pa.Array) -> int:
@@ -37,12 +40,13 @@ def extents(period: Period, labels: pa.Array) -> tuple[Ints, Ints]:
         first = ticks - step * period.label_right + period.closed_right
         return first, np.minimum(first, types.HIGHEST - step + 1) + (step - 1)
     # A bucket of the calendar begins on a day's first tick, or just after it.
-    zone, day = labels.type.tz and labels[0].as_py().tzinfo, DAY.value // unit
+    zone, day = zone_of(labels), DAY.value // unit
     shift = period.first_day(zone, unit)[1]
     reach = (SOME_DAY + 2 * to_offset(period.freq) - SOME_DAY).days + 7
     days = np.unique((local_ticks(labels) - shift) // day)
     most = types.HIGHEST // day - 2
     days = np.unique((days[:, None] + np.arange(-reach, reach + 1)).clip(-most, most))
+    days = np.unique(days.clip(*_PYTHONS_DAYS)) if zone else days
     wall = pd.DatetimeIndex((days * day + shift).astype(f"M8[{labels.type.unit}]"))
     starts = np.unique(in_zone(wall, zone).asi8[:, None] + np.arange(2))
     found = ticks_of(period.labels(pa.array(starts, labels.type)))

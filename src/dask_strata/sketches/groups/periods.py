@@ -136,7 +136,7 @@ class Period:
         if zone and self.origin == "start_day" and self.start is None:
             # Such buckets divide an hour, and follow the local clock.
             clock, zone = local_ticks(times), None
-        origin = self._origin(zone and times[0].as_py().tzinfo)
+        origin = self._origin(zone and zone_of(times))
         past = (clock - _nanoseconds(origin) // unit % step - self.closed_right) % step
         return ticks - past - self.closed_right + step * self.label_right
 
@@ -149,7 +149,7 @@ class Period:
 
     def _by_calendar(self, times: pa.Array, unit: int) -> Any:
         """pandas finds the buckets of the distinct midnights and days, on the local clock."""
-        freq, zone = to_offset(self.freq), times.type.tz and times[0].as_py().tzinfo
+        freq, zone = to_offset(self.freq), zone_of(times)
         first, shift = self.first_day(zone, unit)
         days, rest = np.divmod(local_ticks(times) - shift, DAY.value // unit)
         codes, halves = pd.factorize(2 * days + (rest > 0), sort=True)
@@ -215,14 +215,21 @@ def ticks_of(times: pa.Array) -> Any:
     return times.view(pa.int64()).to_numpy()
 
 
+def zone_of(times: pa.Array) -> Any:
+    """The zone that results show, or None. Arrow's own rules may be of another release."""
+    return times.type.tz and times.type.to_pandas_dtype().tz
+
+
 def local_ticks(times: pa.Array) -> Any:
-    """As the clock of their zone shows them, by pandas' rules. Arrow's may be another release."""
+    """As the clock of their zone shows them."""
     ticks, second = ticks_of(times), 10**9 // types.step(f"duration[{times.type.unit}]")
     if not times.type.tz or times.type.tz in ("UTC", *_UTC):
         return ticks
     codes, minutes = pd.factorize(ticks // (60 * second))
     moments = pd.DatetimeIndex((minutes * 60).view("M8[s]")).tz_localize("UTC")
-    wall = moments.tz_convert(times[0].as_py().tzinfo).tz_localize(None)
+    wall = moments.tz_convert(zone_of(times)).tz_localize(None)
+    if max(-wall.asi8.min(), wall.asi8.max() + 60) > types.HIGHEST // second:
+        raise OverflowError
     return ticks + ((wall.asi8 - moments.asi8) * second)[codes]
 
 
