@@ -226,11 +226,8 @@ class Columnwise(HtmlView, OneToOneFeatureMixin, TransformerMixin, BaseEstimator
             settings["columns"] = storage.names_from_json(settings["columns"])
         groups = Groups.unpack(stored.meta, stored)
         seen = name_index(storage.names_from_json(stored.meta["seen"]))
-        return (
-            cls(**settings)
-            .set_params(by=cls._by_of(groups))
-            ._adopt(unpack(stored.meta, stored), groups, seen)
-        )
+        made = cls(**settings, by=cls._by_of(groups))
+        return made._adopt(unpack(stored.meta, stored), groups, seen)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -149,7 +149,8 @@ class RobustScaler(Columnwise):
         if not isinstance(self.impute, bool | np.bool_):
             raise InvalidValueError(f"impute must be True or False, not {self.impute!r}.")
         limits = () if self.clip is None else _percentiles("clip", self.clip)
-        return np.array([50, *_percentiles("quantile_range", self.quantile_range), *limits]) / 100
+        percentiles = 50, *_percentiles("quantile_range", self.quantile_range), *limits
+        return np.array([each / 100 for each in percentiles])
 
     def _numeric(self, names: pd.Index, kinds: Iterable[str]) -> pd.Index:
         flags = np.fromiter(map(is_numeric, kinds), bool)

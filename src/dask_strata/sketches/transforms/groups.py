@@ -109,8 +109,8 @@ def segments_of(
         return summary
     kernels = kernels_for("cpu")
     whole = whole or cast(TableSummary, rolled_up(summary, (), kernels))
-    numbers = np.arange(len(summary.names) * (summary.n_groups + 1))
-    numbers = numbers.reshape(-1, summary.n_groups + 1)
+    width, height = len(summary.names), summary.n_groups + 1
+    numbers = np.arange(width * height).reshape(width, height)
     parts = [
         (numbers[:, :-1].ravel(), as_entries(summary, kernels)),
         (numbers[:, -1], whole.entries),
