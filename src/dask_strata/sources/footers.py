@@ -98,7 +98,8 @@ def read_runs(
                     known = statistics.Statistics.of(footer, groups)
                     bounds = {n: known.bounds(columns[n].type, at) for n, at in leaves.items()}
             rows = sizes[groups.start : groups.stop]
-            spans.append(RowGroups(file, groups, n_rows, size, own, stamp, rows, layout, bounds))
+            described = (own, stamp, rows, layout, len(columns), bounds)
+            spans.append(RowGroups(file, groups, n_rows, size, *described))
         yield table_run(file, columns, spans, fields.ordered)
 
 

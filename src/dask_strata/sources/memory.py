@@ -5,6 +5,7 @@ They are cut into views by their shape alone, so results do not depend on the ma
 
 import uuid
 from dataclasses import dataclass
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ _CPU_VALUES = 2**22
 _CPU_MIN_ROWS = 2**18
 _CPU_MAX_VALUES = 2**25
 _GPU_VALUES = 2**28
+_FEW_ROWS = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,7 +146,7 @@ def open_memory(data: Any, row_total: float | None = None) -> Source:
     is_frame = hasattr(data, "columns")
     rows = data.iloc if is_frame else as_matrix(data)
     n_rows = data.shape[0]
-    step = rows_a_partition(n_rows, data.nnz if is_sparse(data) else data.size, gpu=on_gpu(data))
+    step = rows_a_partition(n_rows, _count_values(data), gpu=on_gpu(data))
     if n_rows <= step:
         pieces = [MemoryPiece(data if is_frame else rows, row_total)]
     else:
@@ -152,6 +154,16 @@ def open_memory(data: Any, row_total: float | None = None) -> Source:
     # Hashing the values would take longer than sketching them.
     reads = None if on_gpu(data) or is_sparse(data) or row_total else len(pieces)
     return Source(schema, pieces, uuid.uuid4().hex, is_frame, pieces[0].data, reads)
+
+
+def _count_values(data: Any) -> int:
+    """About how many values it has, those in a frame's lists included."""
+    if not isinstance(data, pd.DataFrame) or len(data) <= _FEW_ROWS:
+        return int(data.nnz if is_sparse(data) else data.size)
+    some = data.iloc[:: len(data) // 16]
+    cells = some.iloc[:, [dtype.kind == "O" for dtype in data.dtypes]].to_numpy(object).ravel()
+    elements = sum(length_hint(cell) for cell in cells if isinstance(cell, list | np.ndarray))
+    return int(data.size + elements * len(data) // len(some))
 
 
 def rows_a_partition(n_rows: int, n_values: int, *, gpu: bool = False) -> int:

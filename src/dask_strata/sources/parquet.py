@@ -26,8 +26,9 @@ _SMALL_FILE = 2**17
 _LOCAL_READ, _REMOTE_READ = 2**13, 2**22
 #: Each slice that is counted on its pages reads the dictionary again, and may share a page.
 _MOST_PAGED_SLICES = 16
-#: Arrow holds a page of each column anyway, so shorter slices of a row group save nothing.
-_SHORTEST_SLICE = 2**14
+#: Arrow holds a page of each column anyway, so shorter slices of a row group save nothing,
+#: unless their columns, as of vectors, take more than a page each.
+_SHORTEST_SLICE, _PAGE_BYTES = 2**14, 2**20
 
 
 @dataclass(slots=True)
@@ -45,6 +46,7 @@ class RowGroups(Span):
     #: Each group's rows.
     sizes: Sequence[int]
     layout: Layout
+    n_columns: int
     #: The bounds of a filter's columns, until `keeping` has used them.
     bounds: Mapping[str, Bounds] = field(default_factory=dict)
     threaded: bool = False
@@ -83,7 +85,9 @@ class RowGroups(Span):
         if self.n_bytes > 2 * partition_size:
             # A task holds the stream's pages beside its slice, so long slices take a quarter.
             fitting = self.n_rows * partition_size // self.n_bytes
-            sliced = min(sliced, max(fitting // 4, min(fitting, 2 * LONG_SPAN), _SHORTEST_SLICE))
+            a_page_each = self.n_rows * self.n_columns * _PAGE_BYTES // self.n_bytes or 1
+            shortest = min(_SHORTEST_SLICE, a_page_each)
+            sliced = min(sliced, max(fitting // 4, min(fitting, 2 * LONG_SPAN), shortest))
         return [self] if self.n_rows < 2 * min(n_rows, sliced) else self._parts(n_rows, sliced)
 
     def _parts(self, n_rows: int, sliced_rows: int) -> Iterator[Span]:

@@ -11,6 +11,8 @@ import dask_strata as ds
 from dask_strata.learning.data.rows import VECTOR_UNIT
 from dask_strata.learning.data.vectors import Moments, VectorScale
 from dask_strata.partition import Partition
+from dask_strata.pipelines.dataset import feed_for
+from dask_strata.sources import memory
 
 N, WIDTH = 400, 6
 VALUES = np.random.default_rng(0).normal(size=(N, WIDTH)).astype(np.float32)
@@ -97,6 +99,30 @@ def test_vectors_are_learnt_beside_other_columns_from_disk_and_stored(tmp_path):
     assert np.array_equal(
         ds.ShardedRegressor.load(tmp_path / "model").predict(data), model.predict(data)
     )
+
+
+def test_wide_vectors_make_short_partitions(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_CPU_MAX_VALUES", 2**19)
+    wide = pd.DataFrame({"v": list(np.random.default_rng(0).random((2048, 1024), np.float32))})
+    wide.to_parquet(tmp_path / "a.parquet")
+    sliced = ds.open_dataset(tmp_path, partition_size="1MiB")
+    for data in (wide, pa.table(wide), sliced):
+        assert max(feed_for(data).row_counts()) <= 512
+    assert np.array_equal(np.stack(sliced.to_dask_dataframe().compute()["v"]), np.stack(wide["v"]))
+
+
+def test_a_list_in_json_lines_is_a_vector(model, tmp_path):
+    FRAME.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    assert np.allclose(fit(tmp_path).predict_proba(FRAME), model.predict_proba(FRAME), atol=0.01)
+
+
+def test_files_may_differ_in_their_type_of_list(model, tmp_path):
+    pq.write_table(table(pa.list_(pa.float32(), WIDTH)), tmp_path / "a.parquet")
+    pq.write_table(table(pa.large_list(pa.float64()), VALUES.tolist()), tmp_path / "b.parquet")
+    assert model.score(tmp_path, "label") == model.score(FRAME, "label")
+    pq.write_table(table(pa.list_(pa.float32(), 5), VALUES[:, :5]), tmp_path / "b.parquet")
+    with pytest.raises(ds.StrataError, match=r"b\.parquet"):
+        fit(tmp_path)
 
 
 def test_all_ways_to_be_missing_agree(model):

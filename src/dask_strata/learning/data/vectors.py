@@ -9,6 +9,7 @@ import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import length_hint
+from statistics import mode
 from typing import Any, Self
 
 import numpy as np
@@ -74,8 +75,7 @@ def usual_lengths(partition: Partition, n_columns: int) -> list[int | None]:
             lengths = np.array([length_hint(cell) for cell in cells.dropna()], np.int64)
         else:
             lengths = np.empty(0, np.int64) if cells is None else _lengths(cells)
-        distinct, counts = np.unique(lengths[lengths > 0], return_counts=True)
-        found.append(int(distinct[counts.argmax()]) if len(distinct) else None)
+        found.append(mode(lengths[lengths > 0].tolist()) if lengths.any() else None)
     return found
 
 

@@ -98,7 +98,8 @@ def open_arrow(table: pa.Table) -> Source:
         widening.pandas_dtype(_read_as(column.type), nulls=column.null_count > 0)
         for column in table.columns
     ]
-    step = rows_a_partition(len(table), len(table) * len(dtypes))
+    in_lists = sum(own.nbytes // 4 for own in table.columns if pa.types.is_nested(own.type))
+    step = rows_a_partition(len(table), len(table) * len(dtypes) + in_lists)
     pieces = [ArrowPiece(table.slice(start, step)) for start in range(0, len(table) or 1, step)]
     schema = Schema.of_columns(table.column_names, dtypes)
     orders = {f.name: levels.of_array(table[f.name]) or levels.declared(f) for f in table.schema}
