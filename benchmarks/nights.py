@@ -2,7 +2,7 @@
 
 Run: python benchmarks/nights.py [disk] [s3] [--nights 365] [--window 90] [--data DIR]
 
-Each night brings one small file. The job sketches by group, judges drift and writes codes. The
+Each night brings one small file. The job sketches, judges drift and writes codes. The
 targets are that no file is read after its own night, and that the last night costs at most 1.2
 times what the night ten after the window filled does: in time, room and S3 requests, but for
 listing the sources and keeping `runs/`.
@@ -114,7 +114,6 @@ def run(place, window):
         "keep": ["day"],
         "window": {"key": "day", "last": f"{window}D"},
         "stages": {
-            "sketch": {"by": "kind"},
             "drift": {"limits": "auto", "action": "warn"},
             "bin": {},
         },

@@ -68,7 +68,7 @@ class StoreOutput(Output):
     def batch(self, name: str) -> Path:
         if not (folder := self._scratch / name).exists():
             with atomic.reading(self._url):
-                packed = self._fs.cat_file(self._base.path_of(_batch_entry(name)))
+                packed = object_stores.get(self._fs, self._base.path_of(_batch_entry(name)))
             ZipFile(BytesIO(packed)).extractall(folder)
         return folder
 
@@ -241,7 +241,7 @@ class StoreOutput(Output):
         return str(self._fs.unstrip_protocol(path))
 
     def _delete(self, paths: Iterable[str]) -> None:
-        object_stores.each(self._fs, self._fs.rm_file, paths)
+        object_stores.delete_all(self._fs, paths)
 
     @contextmanager
     def _clearing(self) -> Iterator[None]:

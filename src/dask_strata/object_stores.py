@@ -17,7 +17,7 @@ from fsspec.utils import get_protocol
 from dask_strata.errors import StrataError
 
 _PROTOCOLS = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az"}
-_REQUESTS_AT_ONCE = 8
+_REQUESTS_AT_ONCE, _DELETED_AT_ONCE = 8, 1000
 #: Answers of S3 below 500 that are no mistake in the request. To HEAD it gives only the number.
 _PASSING = {
     "400", "ExpiredToken", "InvalidToken", "TokenRefreshRequired", "RequestTimeout",
@@ -139,6 +139,21 @@ def files_in(fs: Any, folders: Collection[str]) -> dict[str, set[str]]:
         for folder, name in map(posixpath.split, fs.find(start)):
             found.get(folder, set()).add(name)
     return found
+
+
+def get(fs: Any, path: str) -> bytes:
+    """A file that is not empty. Given no range, s3fs would spend a request on its size."""
+    return bytes(fs.cat_file(path, start=0) if is_s3(fs) else fs.cat_file(path))
+
+
+def delete_all(fs: Any, paths: Iterable[str]) -> None:
+    """Delete objects of one bucket of S3, a thousand with each request."""
+    found = [path.split("/", 1) for path in paths]
+    for start in range(0, len(found), _DELETED_AT_ONCE):
+        keys = [{"Key": key} for _, key in found[start : start + _DELETED_AT_ONCE]]
+        wanted = {"Objects": keys, "Quiet": True}
+        if errors := fs.call_s3("delete_objects", Bucket=found[0][0], Delete=wanted).get("Errors"):
+            raise OSError(f"{errors[0].get('Key')} was not deleted: {errors[0].get('Message')}")
 
 
 def put_if(fs: Any, path: str, data: bytes, etag: str | None) -> bool:

@@ -43,7 +43,7 @@ class Version:
     def load(cls, fs: Any, root: str, name: str) -> Self:
         path = f"{root}/versions/{name}"
         try:
-            body = _parsed(fs.cat_file(path), _LISTING, path)
+            body = _parsed(object_stores.get(fs, path), _LISTING, path)
         except FileNotFoundError:
             raise MissingFileError(
                 f"The version {path} is gone. A job keeps its last two, so read through current."

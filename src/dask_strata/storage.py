@@ -22,7 +22,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from fsspec.implementations.local import LocalFileSystem
 
-from dask_strata import atomic, published, urls
+from dask_strata import atomic, object_stores, published, urls
 from dask_strata.atomic import PathLike as PathLike
 from dask_strata.atomic import located as located
 from dask_strata.atomic import write_file as write_file
@@ -84,7 +84,7 @@ def read_part(folder: PathLike, part: PartFile) -> Any:
     fs, root = located(folder)
     try:
         with atomic.reading(folder):
-            data = fs.cat_file(f"{root}/{name}")
+            data = object_stores.get(fs, f"{root}/{name}")
     except FileNotFoundError:
         if _was_replaced(fs, root, name):
             raise ReplacedError(
@@ -262,7 +262,7 @@ def _manifest(fs: Any, root: str, shown: str = "") -> dict[str, Any]:
     path = shown or root
     try:
         with atomic.reading(path):
-            manifest = json.loads(fs.cat_file(f"{root}/{MANIFEST}"))
+            manifest = json.loads(object_stores.get(fs, f"{root}/{MANIFEST}"))
     except (FileNotFoundError, NotADirectoryError):
         raise MissingFileError(
             f"Nothing is stored at {path}: there is no {MANIFEST} in it."

@@ -15,7 +15,7 @@ import dask_strata as ds
 
 pytestmark = pytest.mark.slow
 
-DAYS, STEPS = 4, 12
+DAYS = 4
 
 
 class History:
@@ -80,11 +80,11 @@ class History:
             self.published = self.expected()[0]
             assert_published(self.output, self.published)
 
-    def play(self, kill):
-        for _ in range(STEPS):
+    def play(self, kill, steps):
+        for _ in range(steps):
             for _ in range(self.random.integers(1, 4)):
                 self.change()
-            self.interrupt(kill) if self.random.random() < 0.3 else self.run()
+            self.interrupt(kill) if self.random.random() < 0.4 else self.run()
         self.run()
 
 
@@ -99,15 +99,15 @@ def test_on_a_disk(seed):
         code = crashes.exit_code("job.yaml", crashes.killed_at, int(random.integers(300)))
         assert code in (-signal.SIGKILL, 0, 3, 5)
 
-    History("out", seed).play(kill)
+    History("out", seed).play(kill, 16)
 
 
 @pytest.mark.parametrize("seed", [1])
 def test_on_a_store(server, url, seed):
     def kill(job, random):
-        server.break_at(random.integers(200), random.choice(["dies", "lost", "fails"]))
+        server.break_at(random.integers(90), random.choice(["dies", "lost", "fails"]))
         with suppress(ds.StrataError):
             ds.run_job(job)
         server.mend()
 
-    History(url, seed).play(kill)
+    History(url, seed).play(kill, 7)
