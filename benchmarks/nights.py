@@ -98,6 +98,7 @@ def deliver(night):
     columns = {"x": random.normal(size=ROWS), "n": random.poisson(9, ROWS)}
     path_of(night).parent.mkdir(parents=True, exist_ok=True)
     pd.DataFrame(columns | {"kind": random.choice(list("abc"), ROWS)}).to_parquet(path_of(night))
+    os.utime(path_of(night), (written := FIRST_DAY.timestamp() + 86_400 * night, written))
 
 
 def spoil(night):

@@ -56,7 +56,12 @@ class OpenBatches:
         feed, places = feed_for(data), _places(batches)
         assert isinstance(feed, SourceFeed)
         source, owners = feed.source.by_file(places.get, tokenize(feed.source.token, places))
-        return cls(batches, Dataset(replace(feed, source=source, found_rows=[])), owners, data)
+        return cls(
+            batches,
+            Dataset(replace(feed, source=source, found_rows=[])),
+            [n or 0 for n in owners],
+            data,
+        )
 
     @property
     def parts(self) -> list[list[str]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from dask_strata import atomic
+from dask_strata import atomic, urls
 from dask_strata.columns import structs, widening
 from dask_strata.drift.profile import DataProfile
 from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
@@ -32,17 +32,26 @@ def job_files(job: JobSpec) -> list[File]:
     """The files of the sources, none of which may be the job's own output."""
     files = data_files(job.sources, job.reader)
     if "://" in job.output:
-        return files
-    local, results = [file for file in files if file.is_local], f"{job.output}/versions"
+        own = [file for file in files if atomic.is_within(file.name, urls.public(job.output))]
+    else:
+        own = _on_disk_in(job.output, [file for file in files if file.is_local])
+    if own:
+        raise InvalidValueError(
+            f"The source {own[0].name} lies in the job's output folder. Choose another output."
+        )
+    return files
+
+
+def _on_disk_in(output: str, local: Sequence[File]) -> list[File]:
+    results = f"{output}/versions"
     # Resolving is slow, and a file that is no link lies where the others of its folder do.
     apart = {f.path if os.path.islink(f.path) else f.path.rpartition("/")[0]: f for f in local}
     linked = any_within(list(apart.values()), results)
-    for file in local:
-        if atomic.is_within(file.path, job.output) or (linked and any_within([file], results)):
-            raise InvalidValueError(
-                f"The source {file.name} lies in the job's output folder. Choose another output."
-            )
-    return files
+    return [
+        file
+        for file in local
+        if atomic.is_within(file.path, output) or (linked and any_within([file], results))
+    ]
 
 
 def open_files(job: JobSpec, files: Sequence[File], *, whole: bool) -> Dataset:

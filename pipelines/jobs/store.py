@@ -125,7 +125,11 @@ class StoreOutput(Output):
 
     def _drafted(self) -> Version:
         found = object_stores.without_markers(self._fs.find(self._own, detail=True)).items()
-        own = {p.removeprefix(f"{self._own}/"): Entry(self._name, i["size"]) for p, i in found}
+        own = {
+            path.removeprefix(f"{self._own}/"): Entry(self._name, info["size"])
+            for path, info in found
+            if not posixpath.basename(path).startswith(".")
+        }
         return Version(self._root, self._name, dict(sorted((self._carried | own).items())))
 
     def _move_pointer(self) -> None:

@@ -40,6 +40,9 @@ def test_current_is_spelt_as_on_a_disk_and_codes_are_not_copied(server, url):
     with pytest.raises(FileExistsError, match="job's version"):
         ds.Sketch().save(f"{url}/current/other")
 
+    with pytest.raises(ValueError, match="lies in the job's output"):
+        ds.run_job(job(url) | {"sources": f"{url}/current/codes"})
+
     start = len(server.requests)
     assert ds.run_job(job(url))["status"] == "unchanged"
     assert {method for method, _ in server.requests[start:]} <= {"GET", "HEAD"}
