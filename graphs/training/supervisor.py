@@ -24,10 +24,11 @@ from dask_strata.learning.data.encoding import Encoder
 from dask_strata.learning.data.features import Features
 from dask_strata.learning.data.labels import ClassWeight
 from dask_strata.learning.data.survey import Census
-from dask_strata.learning.model import stored
+from dask_strata.learning.model import stored, warm
 from dask_strata.learning.model.checkpoints import CheckpointFolder
 from dask_strata.learning.model.fitted import Model
 from dask_strata.learning.model.snapshot import TRAINING, Snapshot
+from dask_strata.learning.model.warm import WarmStart
 from dask_strata.learning.nn.shards import shard_range
 from dask_strata.learning.train import recipe
 from dask_strata.learning.train.contracts import TrainingPlan
@@ -67,6 +68,8 @@ class FitRequest:
     #: What all ranks' specs have in common.
     spec: RankSpec
     class_weight: ClassWeight = None
+    #: The model of a warm start.
+    earlier: Model | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +99,8 @@ class _Supervisor:
         Has the last whole checkpoint, from which the next attempt starts.
     _holdout, _factors
         What chooses the validation rows, and each class's weight, alike in every attempt.
+    _warm
+        The weights that an attempt begins with if there is no checkpoint.
     _history
         What becomes the model's `history_`.
     _id, _reported
@@ -121,18 +126,22 @@ class _Supervisor:
             seed = request.plan.random_state
             with Passes(self._executor, request.data, clock, seed, self._report_pass) as passes:
                 encoder, census = passes.survey(self._gang, request.features)
+                if encoder.target is not None:
+                    wild = encoder.target.count_outside(census.labels.extremes)
+                    self._history["wild_targets"] = wild
+                if request.earlier is not None:
+                    _, label = request.data.layout.label or (0, "y")
+                    encoder = warm.extended(request.earlier.encoder, encoder, label)
                 rate = 0.0 if isinstance(request.validation, Labelled) else request.validation
                 facts = self._facts(census)
                 encoder, self._holdout = self._checkpoints.begin(encoder, census, rate, facts)
                 self._factors = census.labels.class_weights(encoder.classes, request.class_weight)
                 self._check_room(encoder)
+                self._warm = self._warm_start(encoder, census)
                 clock.book("sketch")
                 self._history["resumed_from"] = self._checkpoints.step
                 self._history["free_text"] = [str(name) for name in census.free_text]
                 self._history["guess"] = census.labels.guess(encoder.classes, self._factors)
-                if encoder.target is not None:
-                    wild = encoder.target.count_outside(census.labels.extremes)
-                    self._history["wild_targets"] = wild
                 if (groups := self._holdout.groups) is not None and not groups.any():
                     self._history["groups_unsplit"] = True
                 self._history["rows"] = {
@@ -208,9 +217,16 @@ class _Supervisor:
             "task": "regression" if layout.is_regression else "classification",
             "groups": None if layout.group is None else str(layout.group[1]),
             "class_weight": hashlib.sha256(repr(request.class_weight).encode()).hexdigest(),
+            "warm_start": request.earlier and warm.digest(request.earlier.snapshot),
         }
         whole = len(census.rows) == request.data.feed.npartitions
         return {**facts, "rows": census.digest, "weights": census.top_weight} if whole else facts
+
+    def _warm_start(self, encoder: Encoder, census: Census) -> WarmStart | None:
+        if (earlier := self._request.earlier) is None:
+            return None
+        absent = census.labels.absent(encoder.classes, self._factors)
+        return WarmStart.of(earlier.encoder, earlier.snapshot, encoder, absent)
 
     def _check_room(self, encoder: Encoder) -> None:
         size = recipe.model_bytes(encoder.shape)
@@ -289,6 +305,7 @@ class _Supervisor:
             encoder.shape,
             plan,
             None if resume is None else stored.overlapping(resume, *classes),
+            self._warm and self._warm.for_classes(*classes),
             gang.group_address,
             threads,
             checkpointing=handed_over,

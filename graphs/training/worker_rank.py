@@ -25,6 +25,7 @@ from dask_strata.learning.data.rows import Shape
 from dask_strata.learning.data.spool import Parcel, Spool
 from dask_strata.learning.model.snapshot import Snapshot
 from dask_strata.learning.model.stored import write_ranges
+from dask_strata.learning.model.warm import WarmStart
 from dask_strata.learning.train.contracts import Hooks, Outcome, Progress, TrainingPlan
 
 logger = logging.getLogger(__name__)
@@ -58,6 +59,7 @@ class Assignment:
     shape: Shape
     plan: TrainingPlan
     resume: Snapshot | None
+    warm: WarmStart | None
     #: The host and port of the first rank's store, and the backend. A `Mesh` needs none.
     address: tuple[str, int, Any]
     threads: int
@@ -202,7 +204,7 @@ def _train(
         outcome = loop.train(
             assignment.shape, state.training, state.validation, assignment.plan, device=device,
             group=group, hooks=_hooks(spec, channel, state, assignment), resume=assignment.resume,
-            threads=assignment.threads,
+            warm=assignment.warm, threads=assignment.threads,
         )  # fmt: skip
     if channel.cancelled() or outcome.stop_reason == "interrupted":
         return None

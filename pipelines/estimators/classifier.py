@@ -52,6 +52,8 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
     neighbours : bool, default False
         Whether the model may keep up to 500,000 training rows for a vote of neighbours. It does so
         only if that helps the validation rows. Whoever has such a model can read those rows back.
+    warm_start : bool, default False
+        Whether `fit` goes on from the model that this estimator has, fitted or loaded.
 
     Attributes
     ----------
@@ -149,6 +151,7 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         text_columns: Hashable | Iterable[Hashable] | None = None,
         class_weight: ClassWeight = None,
         neighbours: bool = False,
+        warm_start: bool = False,
     ) -> None:
         self.time_limit = time_limit
         self.max_epochs = max_epochs
@@ -159,6 +162,7 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         self.text_columns = text_columns
         self.class_weight = class_weight
         self.neighbours = neighbours
+        self.warm_start = warm_start
 
     def fit(
         self,
@@ -169,7 +173,7 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         validation: Any = None,
         groups: Any = None,
     ) -> Self:
-        """Train a new model.
+        """Train a new model, or with `warm_start` train this one further.
 
         Parameters
         ----------

@@ -22,13 +22,21 @@ from dask_strata.pipelines.roles import arrange, as_names, feature_names, is_nam
 
 
 def training_data(
-    data: Any, y: Any, sample_weight: Any, text_columns: Any = None, groups: Any = None
+    data: Any,
+    y: Any,
+    sample_weight: Any,
+    text_columns: Any = None,
+    groups: Any = None,
+    fitted: Features | None = None,
 ) -> tuple[Features, Labelled]:
+    """The features are the data's own, unless those of a `fitted` model are to be kept."""
     if y is None:
         raise InvalidValueError(
             "fit requires y to be passed, but the target y is None. Give the label column's name, "
             "or one label for each row."
         )
+    if fitted is not None:
+        return fitted, matched(fitted, data, y, sample_weight, groups=groups)
     feed, roles = _feed(data), {"y": y, "sample_weight": sample_weight, "groups": groups}
     names = feature_names(feed, roles)
     sample = feed.example if feed.source and hasattr(feed.example, "columns") else None
@@ -84,6 +92,7 @@ def matched(
     y: Any = None,
     sample_weight: Any = None,
     *,
+    groups: Any = None,
     also: Iterable[Hashable] = (),
     owner: str = "the model",
 ) -> Labelled:
@@ -116,7 +125,8 @@ def matched(
         _warn_of_mismatch(features, found >= 0, schema.names)
     present = np.flatnonzero(found >= 0)
     names = [*features.names[present], *(name for name in also if name not in features.names)]
-    feed, positions = arrange(feed, names, {"y": y, "sample_weight": sample_weight})
+    roles = {"y": y, "sample_weight": sample_weight, "groups": groups}
+    feed, positions = arrange(feed, names, roles)
     return Labelled(feed, features.layout(present, positions, feed.schema))
 
 

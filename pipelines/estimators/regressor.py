@@ -38,6 +38,8 @@ class ShardedRegressor(RegressorMixin, ShardedEstimator):  # type: ignore[misc]
         As for the classifier.
     text_columns : names or None, default None
         Columns to read as words and pieces of words, and not as categories.
+    warm_start : bool, default False
+        As for the classifier. Targets beyond the model's range get bins of their own.
 
     Attributes
     ----------
@@ -99,6 +101,7 @@ class ShardedRegressor(RegressorMixin, ShardedEstimator):  # type: ignore[misc]
         checkpoint_dir: storage.PathLike | None = None,
         random_state: int | None = 0,
         text_columns: Hashable | Iterable[Hashable] | None = None,
+        warm_start: bool = False,
     ) -> None:
         self.time_limit = time_limit
         self.max_epochs = max_epochs
@@ -106,6 +109,7 @@ class ShardedRegressor(RegressorMixin, ShardedEstimator):  # type: ignore[misc]
         self.checkpoint_dir = checkpoint_dir
         self.random_state = random_state
         self.text_columns = text_columns
+        self.warm_start = warm_start
 
     def fit(
         self,
@@ -116,7 +120,7 @@ class ShardedRegressor(RegressorMixin, ShardedEstimator):  # type: ignore[misc]
         validation: Any = None,
         groups: Any = None,
     ) -> Self:
-        """Train a new model. `y` holds finite numbers, and rows where it is missing are left out.
+        """Train the model. `y` holds finite numbers, and rows where it is missing are left out.
 
         The target holds numbers, booleans or decimals, and is read as float64. It needs no scaling,
         though values nearer to 0 than 1e-290 count as 0. Text, times, and values beyond ±10³⁰⁰,

@@ -52,6 +52,7 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
     n_shards: int | None
     checkpoint_dir: storage.PathLike | None
     random_state: int | None
+    warm_start: bool
     text_columns: Hashable | Iterable[Hashable] | None = None
     neighbours: bool = False
     class_sample_rate: float | Literal["auto"] = "auto"
@@ -274,15 +275,19 @@ class ShardedEstimator(HtmlView, BaseEstimator):  # type: ignore[misc]
         )
         n_shards = _optional_count("n_shards", self.n_shards, _MOST_SHARDS)
         device, budget = run.device_setting(), _spool_budget()
-        features, rows = labelled.training_data(data, y, sample_weight, self.text_columns, groups)
+        earlier = getattr(self, "_model", None) if _switch("warm_start", self.warm_start) else None
+        features, rows = labelled.training_data(
+            data, y, sample_weight, self.text_columns, groups, earlier and earlier.encoder.features
+        )
         rows = Labelled(rows.feed, replace(rows.layout, is_regression=self._is_regression))
         class_weight = self._checked_class_weight()
         held_out = labelled.validation_data(validation, features, y, sample_weight)
         folder = None if self.checkpoint_dir is None else CheckpointFolder(self.checkpoint_dir)
         spec = RankSpec("", 0, 0, device, labelled.is_on_gpu(rows.feed), budget)
         return supervisor.FitRequest(
-            features, rows, held_out, plan, seed is not None, n_shards, folder, spec, class_weight
-        )
+            features, rows, held_out, plan, seed is not None, n_shards, folder, spec, class_weight,
+            earlier,
+        )  # fmt: skip
 
     def _meta(self, model: Model, stop_reason: str, history: dict[str, Any]) -> dict[str, Any]:
         given = {**self.get_params(), "checkpoint_dir": None, "text_columns": None}

@@ -122,7 +122,7 @@ def test_a_classifier_gives_our_labels_and_probabilities(model, tmp_path):
 def test_an_ensemble_with_waves(n_rows, tmp_path):
     rng = np.random.default_rng(0)
     places = pd.DataFrame(rng.normal(size=(n_rows, 2)), columns=["x", "y"]).assign(kind="a")
-    model = fit(places, (places.x.to_numpy() * 2).round().astype(int), n_shards=2, max_epochs=1)
+    model = fit(places, places.x.to_numpy().round().astype(int), n_shards=2, max_epochs=1)
     architecture = model._model.snapshot.meta["architecture"]
     assert architecture["members"] == 2
     assert architecture["waves"]
@@ -130,6 +130,21 @@ def test_an_ensemble_with_waves(n_rows, tmp_path):
     labels, chances = session.run(None, given(session, rows))
     np.testing.assert_allclose(chances, model.predict_proba(rows), atol=1e-4)
     assert labels.dtype == np.int64
+
+
+@pytest.mark.slow
+def test_a_map(tmp_path):
+    rng = np.random.default_rng(0)
+    places = pd.DataFrame(rng.normal(size=(4000, 3)), columns=["x", "noise", "y"])
+    labels = (places.x // 0.5 * 100 + places.y // 0.5).to_numpy(int)
+    model = fit(places, labels, n_shards=2, max_epochs=3)
+    model.save(tmp_path / "stored")
+    model = ds.ShardedClassifier.load(tmp_path / "stored")
+    assert model._model.snapshot.meta["architecture"]["plane"]["columns"] == [0, 2]
+    assert model.score(places, labels) > 0.8
+    rows, session = 2 * places.mask(rng.random(places.shape) < 0.1), served(model, tmp_path)
+    (chances,) = session.run(["probabilities"], given(session, rows))
+    np.testing.assert_allclose(chances, model.predict_proba(rows), atol=1e-4)
 
 
 def test_sparse_features(tmp_path):
@@ -158,7 +173,7 @@ def test_every_part_of_the_network_has_an_export(model, tmp_path):
     """Whoever adds a setting or a weight must add it to `export/network.py`, and to a test here."""
     assert {field.name for field in dataclasses.fields(Architecture)} == {
         *("bins", "feature_width", "waves", "top_cycles", "width", "depth", "embedding"),
-        *("members", "roughness", "sparse_scale", "deep_share"),
+        *("members", "roughness", "sparse_scale", "deep_share", "flags", "plane"),
     }
     snapshot = model._model.snapshot
     grown = dataclasses.replace(snapshot, body={**snapshot.body, "novel": np.zeros(1)})

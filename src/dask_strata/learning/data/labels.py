@@ -122,6 +122,11 @@ class LabelSurvey:
         found, rows = self._places(classes), self.sources.rows
         return float(np.delete(rows, found[found >= 0]).sum() / rows.sum())
 
+    def absent(self, classes: pd.Index, factors: Floats | None) -> Flags:
+        """For each class, whether no row of it has any weight."""
+        weights = np.append(self.weights, 0)[self._places(classes)]
+        return np.asarray((weights == 0) | (False if factors is None else factors == 0))
+
     def holdout(self, classes: pd.Index, rate: float | None, n_rows: int, seed: int) -> Holdout:
         """Hold out `rate` of the rows, or if it is None, a share that small classes are spared."""
         found = self._places(classes)

@@ -135,6 +135,27 @@ class TargetBins:
         means = [own[0] + np.average(own - own[0], weights=on) for own, on in bins]
         return cls(knots, np.array(means), np.array([on.sum() for _, on in bins]))
 
+    def widened(self, other: Self) -> Self:
+        """These bins, and beyond either end the parts of `other`'s bins that reach there."""
+        low = np.nextafter(self.knots[0, 0], -np.inf)
+        high = np.nextafter(self.knots[-1, -1], np.inf)
+        tables = [other._within(-np.inf, low), self._table(), other._within(high, np.inf)]
+        table = np.concatenate(tables)
+        return type(self)(table[:, 2:], table[:, 1], table[:, 0] / table[:, 0].sum())
+
+    def _within(self, low: float, high: float) -> Floats:
+        """The table of the bins that reach into a range. One that is cut keeps its knots inside."""
+        rows = []
+        for row in self._table()[(self.knots[:, -1] >= low) & (self.knots[:, 0] <= high)]:
+            inside = row[2:][(row[2:] >= low) & (row[2:] <= high)]
+            knots = np.quantile(inside, np.linspace(0, 1, _PIECES_A_BIN + 1), method="nearest")
+            cut = [row[0] * len(inside) / len(knots), inside.mean(), *knots]
+            rows.append(row if len(inside) == len(knots) else cut)
+        return np.reshape(rows, (-1, 3 + _PIECES_A_BIN))
+
+    def _table(self) -> Floats:
+        return np.column_stack([self.shares, self.means, self.knots])
+
     def count_outside(self, values: Floats) -> int:
         return int(np.count_nonzero((values < self.knots[0, 0]) | (values > self.knots[-1, -1])))
 
@@ -169,8 +190,7 @@ class TargetBins:
 
     def pack(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The manifest's values and the parts for `storage.save`."""
-        table = np.column_stack([self.shares, self.means, self.knots])
-        return {"temperature": self.temperature}, {"target": table}
+        return {"temperature": self.temperature}, {"target": self._table()}
 
     @classmethod
     def unpack(cls, meta: Mapping[str, Any], parts: Any) -> Self | None:

@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dask_strata.errors import InvalidValueError, listing
 from dask_strata.learning.data.rows import MISSING_RANK, TOP_RANK
 from dask_strata.learning.export.graph import Graph, Value
 from dask_strata.learning.export.inputs import Encoded
 from dask_strata.learning.model.snapshot import Snapshot
-from dask_strata.learning.nn.network import Network, member_name
+from dask_strata.learning.nn.grid import GAIN, SIDES, WIDTH, Grid
+from dask_strata.learning.nn.network import FLAG_STEP, Network, member_name
 
 
 class Body:
@@ -50,11 +52,8 @@ class Body:
 
     def _first_layer(self, rows: Encoded) -> Value:
         """Each part of its input, given with its width, meets its own columns of the matrix."""
-        graph, parts = self._graph, []
-        if rows.ranks is not None:
-            parts.append(self._curves(rows.ranks))
-        if rows.ranks is not None and len(self._network.fine):
-            parts += self._waves(rows.ranks)
+        graph = self._graph
+        parts = [] if rows.ranks is None else self._numeric(rows.ranks)
         if rows.categories is not None:
             parts.append(self._categories(rows.categories))
         bias = graph.constant(self._weights("layer0.bias")[:, None])
@@ -65,6 +64,42 @@ class Body:
         if rest.size:
             self._unread.add("layer0.matrix")
         return graph.Sum(bias, *map(graph.MatMul, [part for part, _ in parts], own))
+
+    def _numeric(self, ranks: Value) -> list[tuple[Value, int]]:
+        network, parts = self._network, []
+        if len(network.curved):
+            parts.append(self._curves(self._graph.Gather(ranks, network.curved.numpy(), axis=1)))
+        if len(network.fine):
+            parts += self._waves(ranks, network.fine, network.frequencies)
+        if len(network.flags):
+            parts.append(self._flags(ranks))
+        return parts + self._grid(ranks, network.grid) if network.grid else parts
+
+    def _flags(self, ranks: Value) -> tuple[Value, int]:
+        graph, flags = self._graph, self._network.flags.numpy()
+        own = graph.Gather(ranks, flags, axis=1)
+        levels = graph.Mul(own, np.float32(FLAG_STEP / TOP_RANK))
+        missing = graph.Equal(own, np.float32(MISSING_RANK))
+        return graph.Where(missing, np.float32(-FLAG_STEP), levels), len(flags)
+
+    def _grid(self, ranks: Value, grid: Grid) -> list[tuple[Value, int]]:
+        graph, axis = self._graph, self._graph.constant([2])
+        own = graph.cast(graph.Gather(ranks, grid.columns.numpy(), axis=1), np.int64)
+        places = graph.GatherElements(grid.places.numpy(), own, axis=0)
+        scaled = graph.Mul(graph.Unsqueeze(places, [1]), grid.densities.numpy())
+        cells = graph.Floor(scaled)
+        steps = graph.Mul(graph.cast(cells, np.int64), grid.strides.numpy())
+        numbers = graph.Add(*(graph.Gather(steps, [i], axis=2) for i in range(2)))
+        slots = graph.Mod(graph.Add(numbers, grid.corners.numpy()), grid.slots)
+        rows = graph.Add(slots, grid.firsts.numpy())
+        x, y = (graph.Gather(graph.Sub(scaled, cells), [i], axis=2) for i in range(2))
+        # A corner's share along an axis is the distance from the other side of the cell.
+        across, up = graph.Sub(x, np.float32([1, 0, 1, 0])), graph.Sub(y, np.float32([1, 1, 0, 0]))
+        shares = graph.Unsqueeze(graph.Abs(graph.Mul(across, up)), axis)
+        found = graph.Gather(GAIN * self._weights("corners"), rows, axis=1)
+        blended = graph.Reshape(graph.MatMul(shares, found), [0, 0, len(SIDES) * WIDTH])
+        waves = self._waves(places, torch.arange(2), grid.frequencies)
+        return [*waves, (blended, len(SIDES) * WIDTH)]
 
     def _curves(self, ranks: Value) -> tuple[Value, int]:
         graph, network = self._graph, self._network
@@ -85,9 +120,9 @@ class Body:
         rise = graph.Mul(graph.Sub(above, below), graph.Unsqueeze(graph.Sub(place, piece), [2]))
         return self._side_by_side(graph.Add(below, rise), len(network.bins))
 
-    def _waves(self, ranks: Value) -> list[tuple[Value, int]]:
-        graph, fine, frequencies = self._graph, self._network.fine, self._network.frequencies
-        repeated = graph.Gather(ranks, fine.numpy().repeat(len(frequencies)), axis=1)
+    def _waves(self, columns: Value, fine: Tensor, frequencies: Tensor) -> list[tuple[Value, int]]:
+        graph = self._graph
+        repeated = graph.Gather(columns, fine.numpy().repeat(len(frequencies)), axis=1)
         angles = graph.Mul(repeated, np.tile(frequencies.numpy(), len(fine)))
         return [(wave(angles), len(fine) * len(frequencies)) for wave in (graph.Sin, graph.Cos)]
 

@@ -10,7 +10,14 @@ from dask_strata.storage import Stored
 
 logger = logging.getLogger(__name__)
 
-_ARCHITECTURE = {"members": 1, "roughness": 1.0, "sparse_scale": 1.0, "deep_share": None}
+_ARCHITECTURE = {
+    "members": 1,
+    "roughness": 1.0,
+    "sparse_scale": 1.0,
+    "deep_share": None,
+    "flags": False,
+    "plane": None,
+}
 _RECIPE = {"dropout": 0.0, "kept_entries": 0.5, "most_members": 1}
 _FACTS = {
     "task": "classification",
@@ -21,19 +28,22 @@ _FACTS = {
 
 
 def model(found: Stored) -> Stored:
-    if found.version == 1:
-        found = replace(found, meta={**found.meta, "network": _completed(found.meta["network"])})
-    return _without_vectors(found) if found.version < 4 else found
+    return _as_model_4(found) if found.version < 4 else found
 
 
 def checkpoint(found: Stored) -> Stored:
     found = _first_checkpoint(found) if found.version == 1 else found
-    return _without_vectors(found) if found.version < 5 else found
+    if found.version >= 5:
+        return found
+    meta = _as_model_4(found).meta
+    network, training = meta["network"], meta["network"][TRAINING]
+    network[TRAINING] = {**training, "recipe": _completed(training["recipe"])}
+    return replace(found, meta={**meta, "fit": {"warm_start": None, **meta["fit"]}})
 
 
-def _without_vectors(found: Stored) -> Stored:
+def _as_model_4(found: Stored) -> Stored:
     network, features = found.meta["network"], {**found.meta["features"], "lengths": []}
-    network = {**network, "shape": {**network["shape"], "vectors": []}}
+    network = {**_completed(network), "shape": {**network["shape"], "vectors": []}}
     return replace(found, meta={**found.meta, "network": network, "features": features})
 
 
@@ -42,8 +52,8 @@ def _first_checkpoint(found: Stored) -> Stored:
         "The checkpoint does not say which rows it held out. Unless random_state is set, and the "
         "partitions and validation are as before, some that are held out were trained on."
     )
-    network = _completed(found.meta["network"])
-    recipe = {**_RECIPE, **_completed(network[TRAINING]["recipe"])}
+    network = dict(found.meta["network"])
+    recipe = {**_RECIPE, **network[TRAINING]["recipe"]}
     network[TRAINING] = {**network[TRAINING], "recipe": recipe}
     facts = {**_FACTS, **found.meta["fit"]}
     return replace(found, meta={**found.meta, "network": network, "fit": facts})

@@ -5,8 +5,9 @@ row of a table. Sparse entries and vectors go through linear maps to the first l
 embedding itself, which gives them a linear path to the classes. The network holds no weights
 itself, so the same one serves the trained weights, their average and the best so far.
 
-With five numeric columns or fewer, the fine-grained ones also get sine and cosine waves. The hidden
-layers have LayerNorm and SiLU. `train/recipe.py` chooses the sizes and the dropout.
+A *flag*, a numeric column of two values, enters as it is. With five numeric columns or fewer, the
+fine-grained ones also get sine and cosine waves, or two of them a `Grid`. The hidden layers have
+LayerNorm and SiLU. `train/recipe.py` chooses the sizes and the dropout.
 `export/network.py` has each part again, for ONNX.
 """
 
@@ -22,12 +23,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from dask_strata.learning.data.batches import Minibatch
+from dask_strata.learning.data.plane import FINE_KNOTS
 from dask_strata.learning.data.rows import MISSING_RANK, TOP_RANK, VECTOR_UNIT, Shape
+from dask_strata.learning.nn.grid import Grid
 from dask_strata.learning.train.recipe import Architecture
 
 Weights = Mapping[str, Tensor]
 
-_FINE_KNOTS = 128
+FLAG_STEP = 2.0
+"""A flag is 0 or this, and minus this where it is missing."""
+
 _VECTOR_NORM = 3.0
 
 
@@ -52,8 +57,10 @@ class Network:
         The shape of each array of weights, by name.
     width
         The length of an embedding. An ensemble's is its members', side by side.
+    flags, curved
+        The numeric columns that enter as they are, and the others.
     bins, first_edges
-        For each numeric column, the pieces of its curve, and where that begins in `curves`.
+        For each curved column, the pieces of its curve, and where that begins in `curves`.
     fine, frequencies
         The numeric columns that get waves, and the waves' angles for each step of a rank.
     first_codes
@@ -65,8 +72,13 @@ class Network:
     def __init__(self, shape: Shape, architecture: Architecture, device: torch.device) -> None:
         self.shape, self.architecture, self.device = shape, architecture, device
         knots = torch.tensor(shape.knots, dtype=torch.int64)
-        fine = (knots >= _FINE_KNOTS).nonzero()[:, 0] if architecture.waves else knots[:0]
-        self._own_sizes = _sizes(shape, architecture, n_waves=len(fine) * architecture.waves)
+        fine = (knots >= FINE_KNOTS).nonzero()[:, 0] if architecture.waves else knots[:0]
+        is_flag = (knots <= 2) & architecture.flags
+        self.flags, self.curved = (own.nonzero()[:, 0].to(device) for own in (is_flag, ~is_flag))
+        knots = knots[~is_flag]
+        self.grid = Grid(architecture.plane, device) if architecture.plane else None
+        others = len(self.flags) + 2 * len(fine) * architecture.waves
+        self._own_sizes = _sizes(shape, architecture, len(knots), others, self.grid)
         self.sizes = {
             member_name(member, name): size
             for member in range(architecture.members)
@@ -100,11 +112,12 @@ class Network:
         own = meta["shape"]
         shape = Shape(own["n_classes"], tuple(own["knots"]), tuple(own["levels"]), own["n_sparse"])
         shape = replace(shape, vectors=tuple(own["vectors"]))
-        return Network(shape, Architecture(**meta["architecture"]), device)
+        return Network(shape, Architecture.from_json(meta["architecture"]), device)
 
     def initial_weights(self, generator: torch.Generator) -> dict[str, Tensor]:
         """Draw the weights on the host, so that they are the same on any device."""
         spreads = {"steps": 0.1, "slopes": 1.0, "categories": 0.3, "sparse": 0.01}
+        spreads["corners"] = 0.01
         weights = {}
         for name, size in self.sizes.items():
             spread = 0.6 / math.sqrt(size[1]) if name.endswith("matrix") else spreads.get(name)
@@ -173,7 +186,7 @@ class Network:
         return sum((part[:, : architecture.embedding] for part in mapped), self.shares.deep * deep)
 
     def curves(self, weights: Weights) -> Tensor:
-        """Return each numeric column's vector at each edge, and then for a missing value."""
+        """Return each curved column's vector at each edge, and then for a missing value."""
         # Learning the steps of a curve, not its heights, lets one row move all that lies above it.
         curves = weights["steps"].cumsum(1) * self._step_scales + weights["slopes"] * self._ramps
         return torch.cat([curves, weights["missing"]], 1).flatten(0, 1)
@@ -188,9 +201,20 @@ class Network:
         ]
 
     def _numeric(self, weights: Weights, ranks: Tensor) -> list[Tensor]:
-        if not self.shape.knots:
-            return []
-        table = self.curves(weights)
+        columns = []
+        if len(self.curved):
+            own = ranks.index_select(1, self.curved) if len(self.flags) else ranks
+            columns.append(self._along_curves(self.curves(weights), own))
+        if len(self.fine):
+            angles = (ranks.index_select(1, self.fine)[:, :, None] * self.frequencies).flatten(1)
+            columns += [angles.sin(), angles.cos()]
+        if len(self.flags):
+            own = ranks.index_select(1, self.flags)
+            levels = own * (FLAG_STEP / TOP_RANK)
+            columns.append(levels.masked_fill(own == MISSING_RANK, -FLAG_STEP))
+        return columns + self.grid.inputs(weights["corners"], ranks) if self.grid else columns
+
+    def _along_curves(self, table: Tensor, ranks: Tensor) -> Tensor:
         missing = ranks == MISSING_RANK
         place = ranks * (self.bins / TOP_RANK)
         piece = place.floor().minimum(self.bins - 1)
@@ -201,11 +225,7 @@ class Network:
                 (piece + 1).masked_fill(missing, self.architecture.bins + 1),
             )
         )
-        columns = [below.lerp(above, (place - piece).view(-1, 1)).view(len(ranks), -1)]
-        if len(self.fine):
-            angles = (ranks.index_select(1, self.fine)[:, :, None] * self.frequencies).flatten(1)
-            columns += [angles.sin(), angles.cos()]
-        return columns
+        return below.lerp(above, (place - piece).view(-1, 1)).view(len(ranks), -1)
 
     def _layer(self, weights: Weights, layer: int, inputs: Tensor) -> Tensor:
         name = f"layer{layer}"
@@ -216,8 +236,11 @@ def _norm(weights: Weights, layer: int, inputs: Tensor) -> Tensor:
     return functional.layer_norm(inputs, inputs.shape[1:], weights[f"layer{layer}.gain"])
 
 
-def _sizes(shape: Shape, architecture: Architecture, n_waves: int) -> dict[str, tuple[int, ...]]:
-    n_numeric, each = len(shape.knots), architecture.feature_width
+def _sizes(
+    shape: Shape, architecture: Architecture, n_numeric: int, n_others: int, grid: Grid | None
+) -> dict[str, tuple[int, ...]]:
+    """Given how many columns have curves, and how many inputs are flags and waves."""
+    each = architecture.feature_width
     sizes: dict[str, tuple[int, ...]] = {}
     if n_numeric:
         sizes["steps"] = (n_numeric, architecture.bins + 1, each)
@@ -228,7 +251,10 @@ def _sizes(shape: Shape, architecture: Architecture, n_waves: int) -> dict[str, 
         sizes["sparse"] = (shape.n_sparse, architecture.width)
     for i, n_codes in enumerate(shape.vectors):
         sizes[f"vector{i}.matrix"] = (architecture.width, n_codes)
-    inputs = (n_numeric + len(shape.n_codes)) * each + 2 * n_waves
+    inputs = (n_numeric + len(shape.n_codes)) * each + n_others
+    if grid:
+        sizes["corners"] = grid.size
+        inputs += grid.n_inputs
     for layer, outputs in enumerate(
         [*[architecture.width] * architecture.depth, architecture.embedding]
     ):

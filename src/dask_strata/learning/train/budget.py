@@ -13,6 +13,7 @@ WARM_UP_STEPS = 4
 
 _WINDOW_SECONDS = 0.2
 _REMEMBERED_WINDOWS = 32
+_SHRINKAGE = 8.0
 
 
 class Budget:
@@ -64,12 +65,15 @@ class Schedule:
         How far through the schedule the clock alone has brought training, from 0 to 1.
     cooled_at, cooled_from
         The step at which ``cool_down`` was called, and how far through the schedule that was.
+    shrinking
+        Whether the weights shrink towards zero while the rate cools down.
     """
 
     last_step: int
     timed: float = 0.0
     cooled_at: int = 0
     cooled_from: float = 0.0
+    shrinking: bool = False
 
     def progress(self, step: int, timed: float = 0.0) -> float:
         """Return how far through the schedule a step is, from 0 to 1."""
@@ -87,7 +91,14 @@ class Schedule:
         self.timed += n_steps * stride
         return paces
 
-    def cool_down(self, step: int) -> None:
-        """Run through what is left of the schedule in a quarter as many steps as were taken."""
-        self.cooled_from, self.cooled_at = self.progress(step), step
-        self.last_step = min(self.last_step, step + math.ceil(step / 4))
+    def cool_down(self, step: int, *, shrinking: bool = False) -> None:
+        """Run through what is left of the schedule in a quarter as many steps as were taken.
+
+        Weights that are `shrinking` forget most of what they hold, and get as many steps again.
+        """
+        self.cooled_from, self.cooled_at, self.shrinking = self.progress(step), step, shrinking
+        self.last_step = min(self.last_step, step + math.ceil(step / (1 if shrinking else 4)))
+
+    def shrinkage(self, pace: float) -> float:
+        """Return the logarithm of what a step at this pace divides the weights by."""
+        return pace * _SHRINKAGE / self.cooled_at if self.shrinking else 0.0

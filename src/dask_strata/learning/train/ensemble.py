@@ -16,6 +16,7 @@ from torch import Tensor
 
 from dask_strata.learning.data.rows import Buckets, Rows, Shape
 from dask_strata.learning.model.snapshot import Snapshot
+from dask_strata.learning.model.warm import WarmStart
 from dask_strata.learning.nn.network import Network, Weights, member_name
 from dask_strata.learning.runtime.group import Group
 from dask_strata.learning.train.state import CLASSES, ModelState, TrainingState
@@ -28,14 +29,18 @@ class PooledRows:
 
     def __init__(self, own: Buckets, shape: Shape, group: Group) -> None:
         blocks = [own.read(bucket) for bucket in range(len(own.sizes))]
-        message = _as_bytes(Rows.concat(blocks or [Rows.none(shape)]))
-        mine = torch.frombuffer(bytearray(message), dtype=torch.uint8).to(group.device)
-        parts = [part.cpu().numpy().tobytes() for part in group.gather_uneven(mine)]
-        self._rows = Rows.concat([*map(_from_bytes, parts)])
+        self._rows = pooled(Rows.concat(blocks or [Rows.none(shape)]), group)
         self.sizes = [len(self._rows)]
 
     def read(self, bucket: int) -> Rows:
         return self._rows
+
+
+def pooled(own: Rows, group: Group) -> Rows:
+    """Return the rows of all ranks. It is a collective."""
+    mine = torch.frombuffer(bytearray(_as_bytes(own)), dtype=torch.uint8).to(group.device)
+    parts = [part.cpu().numpy().tobytes() for part in group.gather_uneven(mine)]
+    return Rows.concat([*map(_from_bytes, parts)])
 
 
 def _as_bytes(rows: Rows) -> bytes:
@@ -89,6 +94,10 @@ class EnsembleState(ModelState):
         if has_best:
             self.keep_as_best()
         self._fill(self._best or {}, checkpoint)
+
+    def begin_from(self, start: WarmStart) -> None:
+        """Ranks beyond the earlier model's members begin as copies of them."""
+        self._own.take_member(start, self._group.rank)
 
     def _stores(self, name: str) -> bool:
         return _MEMBER in name or super()._stores(name)

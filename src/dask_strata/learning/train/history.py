@@ -2,7 +2,8 @@
 
 The model is the one with the best validation score: the mean square of the probability that the
 label did not get. When that has not improved for half as long as it improved, the learning rate is
-run down quickly, and the fit ends as converged.
+run down quickly, and the fit ends as converged. If the labels are noisy and the network has begun
+to learn the noise, its weights are shrunk meanwhile.
 """
 
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from dask_strata.learning.nn.ordered import OrderedCounts
 
 _PATIENT_RECORDS = 6
 _PATIENT_STEPS = 100
+_WORSE, _NEAR = 1.01, 0.6
 
 
 @dataclass
@@ -72,6 +74,12 @@ class History:
         waited: int = self.records[-1]["step"] - self.best_step
         patience = max(_PATIENT_STEPS, self.best_step / 2)
         return self.since_best >= _PATIENT_RECORDS and waited >= patience
+
+    def has_learnt_noise(self) -> bool:
+        """Say whether validation has worsened, though at its best it was near the training loss."""
+        best = next(record for record in self.records if record["step"] == self.best_step)
+        least, latest = (own.get("validation_log_loss", 0) for own in (best, self.records[-1]))
+        return bool(0 < _WORSE * least < latest and best["loss"] > _NEAR * least)
 
     def prefers_latest(self) -> bool:
         """Say whether the latest weights should be the model: no validation speaks against them."""

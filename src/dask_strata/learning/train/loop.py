@@ -14,7 +14,6 @@ from dataclasses import asdict
 from itertools import count
 from typing import Any
 
-import numpy as np
 import torch
 
 from dask_strata.allocator import reusing_memory
@@ -23,6 +22,7 @@ from dask_strata.errors import InvalidValueError, StrataError, TooLargeError
 from dask_strata.learning.data.batches import EpochLayout, Minibatch, epoch_batches
 from dask_strata.learning.data.rows import Buckets, Rows, Shape
 from dask_strata.learning.model.snapshot import TRAINING, Snapshot
+from dask_strata.learning.model.warm import WarmStart
 from dask_strata.learning.nn.network import Network
 from dask_strata.learning.nn.shampoo import next_refresh
 from dask_strata.learning.runtime import resident
@@ -35,7 +35,9 @@ from dask_strata.learning.train.budget import WARM_UP_STEPS, Budget, Schedule
 from dask_strata.learning.train.contracts import Hooks, Outcome, Progress, StopReason, TrainingPlan
 from dask_strata.learning.train.ensemble import EnsembleState, PooledRows
 from dask_strata.learning.train.history import History
-from dask_strata.learning.train.recipe import Recipe, choose_recipe, is_small, most_epochs
+from dask_strata.learning.train.recipe import Recipe, most_epochs
+from dask_strata.learning.train.rehearsal import Rehearsal
+from dask_strata.learning.train.sizing import recipe_for
 from dask_strata.learning.train.state import ModelState, TrainingState
 from dask_strata.learning.train.step import Step
 from dask_strata.learning.train.timekeeper import Timekeeper
@@ -61,6 +63,7 @@ def train(
     group: Any = None,
     hooks: Hooks = _NO_HOOKS,
     resume: Snapshot | None = None,
+    warm: WarmStart | None = None,
     threads: int | None = None,
 ) -> Outcome:
     """Train this rank's share of a model. Every rank of the group must call it.
@@ -73,6 +76,8 @@ def train(
         A process group, or None for a rank on its own.
     resume
         A checkpoint from any number of shards, with at least this rank's classes.
+    warm
+        An earlier model, from which to begin if there is no checkpoint.
     threads
         The most threads to use. By default, PyTorch's count.
     """
@@ -81,7 +86,9 @@ def train(
         own = ThreadCount(threads, steady=plan.deadline is None)
         with torch.enable_grad(), without_denormals(), reusing_memory(), own:
             ranks = Group(group, torch.device(device))
-            return _TrainingLoop(shape, rows, validation, plan, ranks, hooks, resume, own).run()
+            return _TrainingLoop(
+                shape, rows, validation, plan, ranks, hooks, resume, warm, own
+            ).run()
     except (MemoryError, RuntimeError) as error:
         if torch.device(device).type != "cuda" or not is_out_of_gpu_memory(error):
             raise
@@ -92,17 +99,6 @@ def train(
         f"The GPU ran out of memory while training {shape.n_classes:,} classes ({cause}). Lower "
         "class_sample_rate or the Dask setting strata.batch_size, or raise n_shards."
     )
-
-
-def _typical_row(rows: Buckets, group: Group) -> tuple[float, float]:
-    """Return the bytes of a row, and the norm of its sparse entries, over a bucket of each rank."""
-    own = [0.0, 0.0, 0.0]
-    if rows.sizes:
-        sample = rows.read(0)
-        values = np.zeros(0) if sample.entries is None else sample.entries.data
-        own = [len(sample), sample.nbytes, float(np.square(values).sum(dtype=float))]
-    n_rows, nbytes, squares = map(sum, group.pool(*own))
-    return nbytes / max(n_rows, 1), math.sqrt(squares / max(n_rows, 1))
 
 
 class _TrainingLoop:
@@ -117,13 +113,16 @@ class _TrainingLoop:
         group: Group,
         hooks: Hooks,
         resume: Snapshot | None,
+        warm: WarmStart | None,
         threads: ThreadCount,
     ) -> None:
-        self._rows, self._plan, self._group, self._hooks = rows, plan, group, hooks
+        self._plan, self._group, self._hooks = plan, group, hooks
         self._time = Timekeeper(plan.deadline, group)
         self._threads = threads
+        rehearsal = warm and Rehearsal(rows, shape, warm, group, plan.random_state, self._time.left)
+        self._rows: Buckets = rehearsal or rows
         sizes, held_out, cores = group.pool(
-            sum(rows.sizes), sum(validation.sizes), threads.take_free_cores()
+            sum(self._rows.sizes), sum(validation.sizes), threads.take_free_cores()
         )
         self._n_rows = int(sum(sizes))
         if not self._n_rows:
@@ -131,23 +130,15 @@ class _TrainingLoop:
         if resume:
             self._recipe = Recipe.from_json(resume.meta[TRAINING]["recipe"])
         else:
-            sampled = shape.n_sparse or is_small(shape, self._n_rows)
-            row_bytes, sparse_length = _typical_row(rows, group) if sampled else (0.0, 0.0)
-            self._recipe = choose_recipe(
-                shape,
-                plan,
-                n_rows=self._n_rows,
-                n_ranks=group.size,
-                core_seconds=self._time.left * sum(cores),
-                gpu=group.device.type == "cuda",
-                row_bytes=row_bytes,
-                sparse_length=sparse_length,
-            )
+            self._recipe = recipe_for(
+                shape, rows, plan, group, n_rows=self._n_rows, seconds=self._time.left,
+                cores=cores, warm=warm,
+            )  # fmt: skip
         # The ranks that share this rank's steps, and the seed of their network.
         sharing, seed = group, plan.random_state
         if self._recipe.ensemble:
             sharing, seed = Group(None, group.device), seed + group.rank * 2**63
-            self._rows, sizes = PooledRows(rows, shape, group), [self._n_rows]
+            self._rows, sizes = PooledRows(self._rows, shape, group), [self._n_rows]
         self._layout = EpochLayout.of(sizes, self._recipe.batch_size)
         epochs = plan.max_epochs or most_epochs(self._layout.steps, validated=any(held_out))
         self._most_steps = epochs * self._layout.steps
@@ -164,7 +155,11 @@ class _TrainingLoop:
         self._steps, self._schedule, self._history = 0, Schedule(self._most_steps), History()
         if resume:
             self._resume(resume)
+        elif warm:
+            self._state.begin_from(warm)
         self._step = Step(trained, self._recipe, self._own, sharing, self._steps)
+        if rehearsal:
+            self._step.spare(rehearsal.unseen)
         self._first_step, self._reported = self._steps, -math.inf
 
     def run(self) -> Outcome:
@@ -239,6 +234,8 @@ class _TrainingLoop:
             self._steps += 1
             if self._steps % _AVERAGE_EVERY == 0:
                 self._average()
+                if shrinkage := self._schedule.shrinkage(pace):
+                    self._own.shrink(math.exp(-_AVERAGE_EVERY * shrinkage))
         loss, accuracy = self._step.read_metrics()
         if self._recipe.ensemble:
             loss, accuracy = (sum(own) / len(own) for own in self._group.pool(loss, accuracy))
@@ -267,7 +264,9 @@ class _TrainingLoop:
         if self._history.add_record(self._steps, epoch, self._time.elapsed, counts) and not final:
             self._state.keep_as_best()
         if not self._schedule.cooled_at and self._history.has_stalled():
-            self._schedule.cool_down(self._steps)
+            # Weights too many to average are too many to shrink.
+            shrinking = self._recipe.averaged and self._history.has_learnt_noise()
+            self._schedule.cool_down(self._steps, shrinking=shrinking)
 
     def _stop_reason(self) -> StopReason:
         if self._steps < self._schedule.last_step:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from dask_strata.learning.data.plane import Plane
 from dask_strata.learning.data.rows import FEW_COLUMNS, Shape
 from dask_strata.learning.train.contracts import TrainingPlan
 
@@ -24,6 +25,8 @@ _DEEP_ROWS = 5_000
 #: Each member holds all the rows, and each rank the weights of all members.
 _MOST_POOLED_BYTES, _MOST_ENSEMBLE_WEIGHTS = 2**25, 2**25
 _MOST_MEMBERS = 8
+#: A warm start sees few of the old rows, so its body moves at this share of the usual rates.
+_WARM = 0.1
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,11 @@ class Architecture:
     deep_share
         What the path of sparse entries and vectors through the layers is multiplied by, beside
         their linear path to the classes. None means that there is no linear path.
+    flags
+        Whether a numeric column of two values enters as a number. Many of them, each with a curve,
+        would drown the other columns.
+    plane
+        The two columns that are a map, if any are.
     """
 
     bins: int
@@ -60,6 +68,13 @@ class Architecture:
     roughness: float = 1.0
     sparse_scale: float = 1.0
     deep_share: float | None = None
+    flags: bool = False
+    plane: Plane | None = None
+
+    @staticmethod
+    def from_json(fields: Mapping[str, Any]) -> Architecture:
+        plane = fields["plane"] and Plane(**fields["plane"])
+        return Architecture(**{**fields, "plane": plane})
 
 
 @dataclass(frozen=True)
@@ -102,7 +117,7 @@ class Recipe:
 
     @staticmethod
     def from_json(fields: Mapping[str, Any]) -> Recipe:
-        return Recipe(**{**fields, "architecture": Architecture(**fields["architecture"])})
+        return Recipe(**{**fields, "architecture": Architecture.from_json(fields["architecture"])})
 
 
 def validation_rate(n_rows: int) -> float:
@@ -128,10 +143,13 @@ def choose_recipe(
     gpu: bool,
     row_bytes: float = 0.0,
     sparse_length: float = 1.0,
+    plane: Plane | None = None,
+    earlier: Architecture | None = None,
 ) -> Recipe:
     """Return the recipe for ``n_rows`` rows. ``core_seconds`` is infinite with no deadline.
 
     ``row_bytes`` and ``sparse_length`` are a typical row's size and its sparse entries' norm.
+    ``earlier`` is the architecture of a warm start.
     """
     width, embedding = 128, 64
     if gpu and n_rows >= 50_000:
@@ -141,8 +159,11 @@ def choose_recipe(
     architecture = _architecture(shape, n_rows, width, embedding)
     small = is_small(shape, n_rows)
     has_columns = bool(shape.knots or shape.n_codes)
-    tabular = small and n_rows >= _DEEP_ROWS and has_columns and not shape.n_sparse
-    deep = tabular and not shape.bin_means
+    dense = n_rows >= _DEEP_ROWS and has_columns and not shape.n_sparse
+    tabular = small and dense
+    deep = dense and shape.n_classes <= _SMALL_CLASSES and not (shape.bin_means or plane)
+    if plane:
+        architecture = replace(architecture, plane=plane, waves=0)
     if tabular and len(shape.knots) <= 32:
         # An amount says more than a class does, so fewer rows settle each piece of a curve.
         bins = max(48, min(256, n_rows // (64 if shape.bin_means else 128)))
@@ -160,6 +181,7 @@ def choose_recipe(
             sparse_scale=1.5 / max(sparse_length, 1.5),
             deep_share=damped if n_features > n_rows else 1.0,
         )
+    architecture = earlier or architecture
     large_weights = _large_weights(shape, architecture)
     most_members = 1
     # A batch size that is given counts the rows of all ranks, so they share their steps.
@@ -177,16 +199,19 @@ def choose_recipe(
     # But if the epochs are given, larger batches could leave too few steps.
     least = 128 if shape.n_sparse and not plan.max_epochs else 32
     many_classes = shape.n_classes > 512
-    return Recipe(
+    recipe = Recipe(
         architecture,
         batch_size=plan.batch_size or _batch_size(n_rows, plan.max_epochs, least, largest),
         sample_rate=sample_rate,
         averaged=large_weights <= _MOST_AVERAGED_WEIGHTS,
-        matrix_rate=0.02 if deep else 0.03,
-        class_rate=0.02 if many_classes else 0.01,
+        matrix_rate=0.02 if architecture.depth > 2 else 0.03,
+        class_rate=0.04 if architecture.plane else 0.02 if many_classes else 0.01,
         dropout=0.04 if tabular and not gpu else 0.0,
         most_members=most_members,
     )
+    if earlier is None:
+        return recipe
+    return replace(recipe, rate=_WARM * recipe.rate, matrix_rate=_WARM * recipe.matrix_rate)
 
 
 def is_small(shape: Shape, n_rows: int) -> bool:
@@ -205,7 +230,7 @@ def most_epochs(steps_per_epoch: int, *, validated: bool) -> int:
 
 
 def _architecture(shape: Shape, n_rows: int, width: int, embedding: int) -> Architecture:
-    n_columns = len(shape.knots) + len(shape.n_codes)
+    n_columns = sum(n > 2 for n in shape.knots) + len(shape.n_codes)
     # The more classes share a few columns, the finer the borders between them.
     top_cycles = min(5 * math.sqrt(shape.n_classes), math.sqrt(n_rows))
     # Waves help to learn an amount over a map, but on few rows they mostly learn its noise.
@@ -218,6 +243,7 @@ def _architecture(shape: Shape, n_rows: int, width: int, embedding: int) -> Arch
         width=width,
         depth=2,
         embedding=embedding,
+        flags=True,
     )
 
 

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from dask_strata.learning.model.snapshot import TRAINING, ClassRange, Snapshot
-from dask_strata.learning.nn.network import Network, Weights
+from dask_strata.learning.model.warm import WarmStart
+from dask_strata.learning.nn.network import Network, Weights, member_name
 from dask_strata.learning.nn.optimiser import Trained
 from dask_strata.learning.nn.shampoo import Shampoo
 from dask_strata.learning.nn.shards import shard_range
@@ -57,6 +58,10 @@ class ModelState(ABC):
     @abstractmethod
     def training_arrays(self) -> dict[str, Tensor]:
         """Return what a checkpoint holds besides the best model."""
+
+    @abstractmethod
+    def begin_from(self, start: WarmStart) -> None:
+        """Take up an earlier model's weights. New classes keep their own."""
 
     @property
     def best(self) -> Weights:
@@ -164,6 +169,32 @@ class TrainingState(ModelState):
     def average(self, share: float) -> None:
         if self._average:
             lerp_each([*self._average.values()], [*self.weights.values()], share)
+
+    def shrink(self, factor: float) -> None:
+        """Multiply all weights by a factor, but for the layers' matrices."""
+        for trained in self.vectors, *self.tables.values():
+            trained.weights.mul_(factor)
+
+    def begin_from(self, start: WarmStart) -> None:
+        self.take_member(start, 0)
+
+    def take_member(self, start: WarmStart, number: int) -> None:
+        """Begin as one member of an earlier model, counting round its members."""
+        n_members, classes = start.snapshot.meta["architecture"]["members"], self.weights[CLASSES]
+        member, width = number % n_members, classes.shape[1]
+        for name in self.weights.keys() - {CLASSES}:
+            own = start.snapshot.body[member_name(member, name)]
+            own = own[start.category_rows] if name == "categories" else own
+            self.weights[name].copy_(torch.tensor(own))
+        origins = start.origins[self.start : self.stop]
+        for part in start.snapshot.ranges:
+            here = np.flatnonzero((part.start <= origins) & (origins < part.stop))
+            if len(here):
+                own = part.arrays[CLASSES][:, member * width : (member + 1) * width]
+                # An ensemble's class weights are its members', divided by their number.
+                found = torch.tensor(own[origins[here] - part.start] * n_members)
+                classes[torch.tensor(here, device=classes.device)] = found.to(classes.device)
+        self.average(1.0)
 
     def training_arrays(self) -> dict[str, Tensor]:
         arrays = {f"average.{name}": array for name, array in (self._average or {}).items()}

@@ -6,7 +6,9 @@ body's gradients. Without sparse input its shapes are fixed, and it reads nothin
 
 import math
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from dask_strata.learning.data.batches import Minibatch
@@ -23,6 +25,8 @@ from dask_strata.learning.runtime.group import Group
 from dask_strata.learning.runtime.replay import can_record
 from dask_strata.learning.train.recipe import Recipe
 from dask_strata.learning.train.state import CLASSES, TrainingState
+
+_SPARED = -30.0
 
 
 def gather_rows(
@@ -67,11 +71,18 @@ class Step:
             self._leaves[name].requires_grad_()
         self._n_classes = state.stop - state.start
         self._n_drawn = math.ceil(recipe.sample_rate * self._n_classes)
+        self._offsets: Tensor | None = None
         self._borders = Borders(network.shape, device) if network.shape.bin_means else None
         self.softmax = ShardedSoftmax
         if self.half and not self._borders:
             n_scored = min(self._n_classes, self._n_drawn + recipe.batch_size)
             self.softmax = choose_softmax(device, recipe.architecture.embedding, n_scored)
+
+    def spare(self, absent: NDArray[np.bool_]) -> None:
+        """Lower these classes' scores in training, so that the want of their rows is no lesson."""
+        if absent.any():
+            own = np.append(absent[self._state.start : self._state.stop], False)
+            self._offsets = torch.tensor(own * _SPARED, device=self._network.device).float()
 
     def __call__(self, batch: Minibatch) -> None:
         self._count += 1
@@ -125,10 +136,13 @@ class Step:
         state = self._state
         targets = torch.where(labels < state.stop, labels - state.start, -1).clamp(min=-1)
         if self._n_drawn >= self._n_classes:
-            return Candidates(state.weights[CLASSES], None, targets), None
+            offsets = None if self._offsets is None else self._offsets[:-1]
+            return Candidates(state.weights[CLASSES], offsets, targets), None
         rows, offsets, places = sample_classes(
             targets, state.appearances, self._n_drawn, self._count, fixed_shape=self.fixed_shape
         )
+        if self._offsets is not None:
+            offsets = offsets + self._offsets.index_select(0, rows)
         weights = state.tables[CLASSES].weights.index_select(0, rows)
         return Candidates(weights, offsets, places), rows
 

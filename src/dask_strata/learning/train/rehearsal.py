@@ -1,0 +1,120 @@
+"""Made-up rows with an earlier model's answers, by which a warm start remembers what it knew.
+
+A model keeps no training rows, and a class that the new rows lack would be forgotten within a few
+steps. So each worker rank draws rows at random, has the earlier model label them, and trains on
+those of which it is surest, class by class. A class that gets no such rows is left out of the loss.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+
+from dask_strata.learning.data.encoding import POOLED
+from dask_strata.learning.data.rows import TOP_RANK, VECTOR_UNIT, Buckets, Rows, Shape
+from dask_strata.learning.model.scoring import Scorer
+from dask_strata.learning.model.warm import WarmStart
+from dask_strata.learning.nn.network import Network
+from dask_strata.learning.runtime.group import Group
+
+#: A rank's rows that are drawn for each that it keeps, and the most that it keeps.
+_DRAWN, _MOST_ROWS, _FEWEST_ROWS, _MOST_BYTES = 6, 2**15, 2**10, 2**22
+#: The most multiplications that labelling may take: in all, and for each second of the fit.
+_MOST_WORK, _WORK_A_SECOND = 2e10, 1e9
+#: With fewer rows than this, a class is not rehearsed.
+_ROWS_A_CLASS = 8
+#: How many times more rows a class gets if it has no real ones.
+_ABSENT = 4
+#: The share of a made-up row's values that real rows have.
+_REAL = 0.7
+
+
+class Rehearsal:
+    """A rank's rows and its made-up ones, as `Buckets`. Building it is a collective.
+
+    Attributes
+    ----------
+    unseen
+        For each class, whether no rank has rows of it, real or made up.
+    """
+
+    def __init__(
+        self, rows: Buckets, shape: Shape, start: WarmStart, group: Group, seed: int, seconds: float
+    ) -> None:
+        self._rows, self._made = rows, []
+        counts = torch.zeros(shape.n_classes if start.is_small else 1, device=group.device)
+        if start.is_small and not shape.bin_means and sum(rows.sizes):
+            rng = np.random.default_rng([seed, group.rank, 0x4EA5])
+            made = _made_up(rows, start, group.device, rng, seconds)
+            assert made.labels is not None
+            counts += torch.tensor(np.bincount(made.labels, minlength=len(counts))).to(counts)
+            n = len(rows.sizes)
+            self._made = [made.take(np.arange(i, len(made), n)) for i in range(n)]
+        group.add_up(counts)
+        self.unseen = start.absent & (counts.cpu().numpy() < _ROWS_A_CLASS)
+        self._made = [own.take(np.flatnonzero(~self.unseen[own.labels])) for own in self._made]
+
+    @property
+    def sizes(self) -> Sequence[int]:
+        added = [*map(len, self._made)] or [0] * len(self._rows.sizes)
+        return [size + more for size, more in zip(self._rows.sizes, added, strict=True)]
+
+    def read(self, bucket: int) -> Rows:
+        own = self._rows.read(bucket)
+        return Rows.concat([own, self._made[bucket]]) if self._made else own
+
+
+def _made_up(
+    rows: Buckets, start: WarmStart, device: torch.device, rng: np.random.Generator, seconds: float
+) -> Rows:
+    real = rows.read(int(np.argmax(rows.sizes)))
+    network = Network.unpack(start.snapshot.meta, torch.device("cpu"))
+    n_classes = network.shape.n_classes
+    matrices = (size for name, size in network.sizes.items() if name.endswith("matrix"))
+    work = sum(map(math.prod, matrices)) + n_classes * network.width
+    n_kept = min(
+        max(2 * sum(rows.sizes), _FEWEST_ROWS),
+        _MOST_ROWS,
+        _MOST_BYTES * len(real) / real.nbytes,
+        min(_MOST_WORK, _WORK_A_SECOND * seconds) / work / _DRAWN,
+    )
+    drawn = _random_rows(real, network.shape, max(1, int(_DRAWN * n_kept)), rng)
+    answers, chances = (own[:, 0] for own in Scorer(start.snapshot, device).top_k(drawn, 1))
+    order = np.lexsort((-chances, answers))
+    places = np.arange(len(order)) - np.searchsorted(answers[order], answers[order])
+    numbers = np.empty(n_classes, np.int32)
+    numbers[start.origins[start.origins >= 0]] = np.flatnonzero(start.origins >= 0)
+    claims = np.where(start.absent[numbers], _ABSENT, 1)
+    kept = rng.permutation(order[places < (n_kept * claims / claims.sum())[answers[order]]])
+    made = replace(drawn.take(kept), labels=numbers[answers[kept]])
+    if real.weights is None:
+        return made
+    return replace(made, weights=np.full(len(made), real.weights.mean(), np.float32))
+
+
+def _random_rows(real: Rows, shape: Shape, n_rows: int, rng: np.random.Generator) -> Rows:
+    """Most values are from `real` rows, each from another, and the rest are any that may be."""
+
+    def mixed(seen: NDArray[np.generic], any_: NDArray[np.generic]) -> NDArray[np.generic]:
+        picked = np.take_along_axis(seen, rng.integers(len(seen), size=any_.shape), 0)
+        return np.where(rng.random(any_.shape) < _REAL, picked, any_.astype(seen.dtype))
+
+    knots = np.maximum(shape.knots, 1).astype(np.int64)
+    ranks = rng.integers(knots, size=(n_rows, len(knots))) * TOP_RANK / np.maximum(knots - 1, 1)
+    n_codes = np.array(shape.n_codes, np.int64)
+    codes = rng.integers(n_codes, size=(n_rows, len(n_codes)))
+    # The earlier model has no code for a new category.
+    known = np.where(real.categories < n_codes, real.categories, POOLED)
+    made = Rows(mixed(real.ranks, ranks.round()), mixed(known, codes))
+    if real.vectors is not None:
+        noise = VECTOR_UNIT * rng.standard_normal((n_rows, real.vectors.shape[1]), np.float32)
+        made = replace(made, vectors=mixed(real.vectors, noise))
+    if real.entries is not None:
+        like = real.entries[rng.integers(len(real), size=n_rows)]
+        features = rng.integers(shape.n_sparse, size=like.nnz, dtype=like.indices.dtype)
+        made = replace(made, entries=csr_array((like.data, features, like.indptr), like.shape))
+    return made

@@ -1,0 +1,64 @@
+"""What the worker ranks learn from a sample of their rows, to choose the recipe of a new fit."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from dask_strata.learning.data.plane import SAMPLE_ROWS, Plane, find_plane, may_have_plane
+from dask_strata.learning.data.rows import Buckets, Rows, Shape
+from dask_strata.learning.model.warm import WarmStart
+from dask_strata.learning.runtime.group import Group
+from dask_strata.learning.train.contracts import TrainingPlan
+from dask_strata.learning.train.ensemble import pooled
+from dask_strata.learning.train.recipe import Architecture, Recipe, choose_recipe, is_small
+
+#: With less time, a map would not repay the search for it.
+_PLANE_SECONDS = 2.0
+
+
+def recipe_for(
+    shape: Shape,
+    rows: Buckets,
+    plan: TrainingPlan,
+    group: Group,
+    *,
+    n_rows: int,
+    seconds: float,
+    cores: Sequence[float],
+    warm: WarmStart | None,
+) -> Recipe:
+    """Return the same recipe on every rank, given all ranks' rows and cores. It is a collective."""
+    sampled = shape.n_sparse or is_small(shape, n_rows)
+    row_bytes, sparse_length = _typical_row(rows, group) if sampled else (0.0, 0.0)
+    search = warm is None and seconds > _PLANE_SECONDS and may_have_plane(shape)
+    return choose_recipe(
+        shape,
+        plan,
+        n_rows=n_rows,
+        n_ranks=group.size,
+        core_seconds=seconds * sum(cores),
+        gpu=group.device.type == "cuda",
+        row_bytes=row_bytes,
+        sparse_length=sparse_length,
+        plane=_plane(shape, rows, group, n_rows) if search else None,
+        earlier=Architecture.from_json(warm.architecture) if warm else None,
+    )
+
+
+def _typical_row(rows: Buckets, group: Group) -> tuple[float, float]:
+    """Return the bytes of a row, and the norm of its sparse entries, over a bucket of each rank."""
+    own = [0.0, 0.0, 0.0]
+    if rows.sizes:
+        sample = rows.read(0)
+        values = np.zeros(0) if sample.entries is None else sample.entries.data
+        own = [len(sample), sample.nbytes, float(np.square(values).sum(dtype=float))]
+    n_rows, nbytes, squares = map(sum, group.pool(*own))
+    return nbytes / max(n_rows, 1), math.sqrt(squares / max(n_rows, 1))
+
+
+def _plane(shape: Shape, rows: Buckets, group: Group, n_rows: int) -> Plane | None:
+    own = rows.read(0) if rows.sizes else Rows.none(shape)
+    chosen = np.random.default_rng(0).permutation(len(own))[: SAMPLE_ROWS // group.size]
+    ranks_alone = Rows(own.ranks, own.categories[:, :0], labels=own.labels)
+    return find_plane(shape, pooled(ranks_alone.take(chosen), group), n_rows)

@@ -1,0 +1,115 @@
+"""A second fit goes on from the first."""
+
+import dask
+import numpy as np
+import pandas as pd
+import pytest
+
+import dask_strata as ds
+from dask_strata.learning.model import warm
+
+pytestmark = pytest.mark.filterwarnings("ignore:The model is no better")
+CENTRES = np.random.default_rng(0).normal(size=(12, 6)) * 2.5
+NAMES = np.array([*"abcdefghijkl"])
+OLD, NEW = np.arange(0, 12, 2), np.arange(1, 12, 2)
+
+
+def blobs(classes, n_rows, seed, form="columns"):
+    rng = np.random.default_rng(seed)
+    labels = rng.choice(classes, n_rows)
+    points = CENTRES[labels] + 0.7 * rng.normal(size=(n_rows, 6))
+    if form == "vector":
+        frame = pd.DataFrame({"point": list(points)})
+    elif form == "text":
+        words = [[f"w{label}x{i}" for i in rng.integers(5, size=3)] for label in labels]
+        frame = pd.DataFrame({"text": ["please " + " ".join(own) for own in words]})
+    else:
+        frame = pd.DataFrame(points).add_prefix("x").assign(shop=rng.choice([*"pq"], n_rows))
+    return frame.assign(label=NAMES[labels])
+
+
+def learner(kind=ds.ShardedClassifier, **settings):
+    return kind(**{"time_limit": None, "max_epochs": 8, "warm_start": True, **settings})
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    path = tmp_path_factory.mktemp("warm") / "model"
+    learner(n_shards=2).fit(blobs(OLD, 900, 0), "label").save(path)
+    return path
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["columns", "vector", "text"])
+def test_new_classes_are_learnt_and_those_that_the_rows_lack_stay(form):
+    model = learner(text_columns=["text"] if form == "text" else None)
+    old = blobs(OLD, 500, 2, form)
+    before = model.fit(blobs(OLD, 900, 0, form), "label").score(old, "label")
+    model.fit(blobs([0, 1, 3], 400, 1, form), "label")
+    assert model.classes_.tolist() == [*"abcdegik"]
+    lacked = old[old["label"] != "a"]
+    assert model.score(lacked, "label") > 0.8 * before > 0.7
+    assert model.score(blobs([0, 1, 3], 300, 3, form), "label") > 0.85
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n_shards", [1, 3])
+@pytest.mark.parametrize("shared", [2**21, 0])
+def test_a_loaded_ensemble_goes_on_with_other_shards(stored, n_shards, shared, monkeypatch):
+    monkeypatch.setattr(warm, "_MOST_SHARED_WEIGHTS", shared)
+    model = ds.ShardedClassifier.load(stored).set_params(n_shards=n_shards, max_epochs=1)
+    # Ranks that share a network each need only some of the earlier classes.
+    with dask.config.set({"strata.batch_size": None if shared else 32}):
+        model.fit(blobs([1], 8, 1), "label")
+    assert model.score(blobs(OLD, 500, 2), "label") > 0.8
+    assert len(model.classes_) == 7
+
+
+@pytest.mark.slow
+def test_on_workers_and_into_the_folder_that_holds_the_earlier_model(client, tmp_path):
+    model = learner(checkpoint_dir=tmp_path).fit(blobs(OLD, 900, 0), "label")
+    model.fit(pd.concat([blobs(NEW, 500, 1), blobs(OLD, 100, 4)]), "label")
+    assert ds.ShardedClassifier.load(tmp_path).score(blobs(range(12), 600, 2), "label") > 0.9
+
+
+def test_new_categories_get_codes_and_old_ones_keep_theirs():
+    def rows(kinds):
+        kind = np.resize(kinds, 240)
+        return pd.DataFrame({"first": kind, "second": "x", "label": np.isin(kind, ["b", "d"])})
+
+    model = learner().fit(rows(["a", "b"]), "label").fit(rows(["d", "c"]), "label")
+    assert model.score(rows([*"abcd"]), "label") == 1
+
+
+def test_a_regressor_reaches_targets_beyond_its_range():
+    def rows(levels, seed):
+        rng = np.random.default_rng(seed)
+        level = rng.choice(levels, 600)
+        return pd.DataFrame({"kind": level.astype(str), "label": level + rng.normal(size=600)})
+
+    model = learner(ds.ShardedRegressor, max_epochs=12).fit(rows([0, 10], 0), "label")
+    model.fit(rows([-30, 0, 10, 40], 1), "label")
+    found = model.predict(pd.DataFrame({"kind": ["-30", "0", "10", "40"]}))
+    np.testing.assert_allclose(found, [-30, 0, 10, 40], atol=4)
+    assert not model.history_["wild_targets"]
+
+
+def test_without_the_setting_a_fit_starts_again(stored):
+    model = ds.ShardedClassifier.load(stored).set_params(warm_start=False, max_epochs=1, n_shards=1)
+    assert model.fit(blobs([1, 3], 60, 1), "label").classes_.tolist() == ["b", "d"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda rows: rows.drop(columns="x1"), "'x1', which the data lacks"),
+        (lambda rows: rows.assign(label=1), "'label' held text"),
+        (lambda rows: rows.assign(shop=1), "'shop' held text"),
+    ],
+)
+def test_other_data_is_refused_and_the_model_stays(stored, change, message):
+    model, rows = ds.ShardedClassifier.load(stored), blobs(OLD, 60, 1)
+    before = model.predict_proba(rows)
+    with pytest.raises(ds.StrataError, match=message):
+        model.fit(change(rows), "label")
+    np.testing.assert_array_equal(model.predict_proba(rows), before)
