@@ -107,8 +107,13 @@ def test_text_inside_lists_and_structs_is_filtered(tmp_path, kind):
         data = pyarrow.dataset.dataset(file, format="ipc")
     else:
         frame = data = frame.with_columns(kinds=pl.col("list").cast(pl.List(pl.Categorical)))
-    found = pa.Table.from_pandas(rows(data, filters=[("x", "!=", 1)]), preserve_index=False)
-    assert found.to_pylist() == frame.filter(pl.col("x") != 1).to_dicts()
+    for expected, columns in [
+        (frame, frame.columns),
+        (frame.unnest("struct", separator="."), None),
+    ]:
+        found = rows(data, columns=columns, filters=[("x", "!=", 1)])
+        found = pa.Table.from_pandas(found, preserve_index=False)
+        assert found.to_pylist() == expected.filter(pl.col("x") != 1).to_dicts()
 
 
 def test_runs_of_equal_values_are_values():

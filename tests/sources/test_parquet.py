@@ -282,8 +282,10 @@ def test_files_of_many_writers_give_numpys_quantiles(shared_data):
     for file in sorted((shared_data / "parquet-testing").glob("*.parquet")):
         table = pq.ParquetFile(file, coerce_int96_timestamp_unit="us").read()
         data = ds.open_dataset(file)
-        assert (data.index.n_rows, data.columns.tolist()) == (len(table), table.column_names)
         nested = [field.name for field in table.schema if pa.types.is_nested(field.type)]
+        while any(map(pa.types.is_struct, table.schema.types)):
+            table = table.flatten()
+        assert (data.index.n_rows, data.columns.tolist()) == (len(table), table.column_names)
         if nested:
             with pytest.raises(ds.StrataError, match=nested[0]):
                 ds.sketch(data, columns=nested[:1])
@@ -301,7 +303,7 @@ def test_files_of_many_writers_give_numpys_quantiles(shared_data):
             present = present[present == present]
             if len(present):
                 ranks = np.quantile(np.arange(len(present)), Q, method="inverted_cdf")
-                assert found[name].to_numpy().tolist() == present[ranks].tolist(), (file, name)
+                assert found[name].values.tolist() == present[ranks].tolist(), (file, name)
                 checked += 1
     assert checked > 150
 

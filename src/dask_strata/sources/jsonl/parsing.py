@@ -75,7 +75,8 @@ def by_arrow(data: bytes, fields: pa.DataType, others: str) -> pa.Table | None:
 def columns_in(table: pa.Table, paths: Mapping[Path, Any]) -> Columns:
     """Those of the `paths` that the table has."""
     found: Columns = {}
-    level = list(zip(((name,) for name in table.column_names), table.columns, strict=True))
+    level: list[tuple[Path, Any]] = []
+    level += zip(((name,) for name in table.column_names), table.columns, strict=True)
     for path, values in level:
         if path in paths:
             found[path] = values

@@ -18,7 +18,7 @@ from dask_strata.sources.files import File
 from dask_strata.sources.jsonl import parsing
 from dask_strata.sources.jsonl.kept import KeptTables
 from dask_strata.sources.jsonl.parsing import BadLineError, Columns
-from dask_strata.sources.jsonl.shapes import Path, Shape
+from dask_strata.sources.jsonl.shapes import MOST_FIELDS, Path, Shape
 from dask_strata.sources.runs import FileRun, table_run
 from dask_strata.sources.stretches import Stretch, TextSpan, n_threads_for, span_size, spans_of
 
@@ -152,7 +152,7 @@ def _scanned(
         nonlocal shape
         while len(coming) > n_left:
             offset, future = coming.popleft()
-            if (shape := shape + future.result().shape).width > parsing.MOST_FIELDS:
+            if (shape := shape + future.result().shape).width > MOST_FIELDS:
                 raise BadLineError(offset, parsing.TOO_WIDE)
             yield future.result()._replace(shape=shape)
 
