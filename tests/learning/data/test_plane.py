@@ -35,3 +35,9 @@ def test_noise_three_dimensions_and_few_places_are_no_map():
     assert found(np.random.default_rng(1).integers(50, size=N, dtype=np.int32)) is None
     assert found(cells(POINTS * [1, 1, 0.4])) is None
     assert found(cells(POINTS[:, :2]), points=POINTS.round(1)) is None
+
+
+def test_a_column_that_is_mostly_its_least_value():
+    points = POINTS.copy()
+    points[: 3 * N // 4, 2] = 0
+    assert found(cells(points[:, :2]), points=points).columns == (0, 1)

@@ -80,7 +80,8 @@ def find_plane(shape: Shape, sample: Rows, n_rows: int) -> Plane | None:
         points, first = np.unique(points, axis=0, return_index=True)
         if len(points) < _FEWEST_ROWS:
             return 0.0, 0.0
-        apart, at = KDTree(points).query(points, [2])
+        # Splitting at medians overflows the stack where one column has many ties.
+        apart, at = KDTree(points, balanced_tree=False).query(points, [2])
         same = labels[first] == labels[first[at[:, 0]]]
         return (0.0, 0.0) if same.all() else (same.mean(), float(np.median(apart[~same])))
 
