@@ -57,7 +57,7 @@ def quantiles(array: Any, weights: Any, question: Question) -> Any:
     threads, memory = _capacity()
     if _series_length(array, question) > min(SERIES_VALUES, memory / 4 / _BYTES_A_VALUE):
         return _too_long(array, weights, question)
-    most_cells = threads * memory / 4 / _cell_bytes(array, weights, question)
+    most_cells = threads * memory / (4 * question.n_arrays) / _cell_bytes(array, weights, question)
     if not run.on_cluster() and math.prod(map(max, cells)) > most_cells:
         return _in_turn(_band, array, weights, question, arrays.split(cells, most_cells))
     return _by_tiles(array, weights, question)

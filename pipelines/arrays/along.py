@@ -15,6 +15,8 @@ from dask_strata.sources.memory import type_name
 
 #: The most steps of all groups, counting each time that a window lends one.
 MOST_LENT = 2**28
+#: NumPy's kinds of type that have quantiles.
+ORDERED = "biufMm"
 
 
 def is_array(data: Any) -> bool:
@@ -24,7 +26,7 @@ def is_array(data: Any) -> bool:
     return isinstance(data, np.ndarray) or (on_gpu(data) and hasattr(type(data), "strides"))
 
 
-def checked_array(data: Any, what: str, kinds: str | None = "biufMm") -> Any:
+def checked_array(data: Any, what: str, kinds: str | None = ORDERED) -> Any:
     if isinstance(data, list | tuple | range | np.matrix) or np.isscalar(data):
         try:
             data = np.asarray(data)
@@ -35,6 +37,11 @@ def checked_array(data: Any, what: str, kinds: str | None = "biufMm") -> Any:
             f"{what} must be an array of xarray, Dask, NumPy or CuPy, not {type_name(data)}. For a "
             "table use exact_quantile, and for a stored array dask.array.from_array."
         )
+    if dask.is_dask_collection(data):
+        from dask.array.utils import meta_from_array
+
+        if not is_array(block := meta_from_array(data)):
+            raise InvalidTypeError(f"{what} must have dense blocks, not {type_name(block)}.")
     if kinds and data.dtype.kind not in kinds:
         wanted = "numbers, booleans, times or durations" if "M" in kinds else "numbers"
         raise InvalidTypeError(f"{what} must hold {wanted}, not {data.dtype}.")
@@ -87,8 +94,9 @@ def groups_of(codes: Ints, n_groups: int, window: int) -> Ragged:
 
 
 def quantiles(
-    array: Any, q: Any, axes: tuple[int, ...], groups: Ragged | None, weights: Any, method: str
-) -> Any:
+    array: Any, q: Any, axes: tuple[int, ...], groups: Ragged | None, weights: Any, method: str,
+    n_arrays: int = 1,
+) -> Any:  # fmt: skip
     """Quantiles by groups by the axes that stay. The result is lazy only if an input is."""
     from dask.array.utils import meta_from_array
 
@@ -103,7 +111,7 @@ def quantiles(
         dtype = np.quantile(np.zeros(1, dtype), q, method=method).dtype
     elif dtype.kind in "biu" and (may_miss or methods.blends(method)):
         dtype = np.dtype(np.float64)
-    question = tiles.Question(np.array(q, float, ndmin=1), method, axes, groups, dtype)
+    question = tiles.Question(np.array(q, float, ndmin=1), method, axes, groups, dtype, n_arrays)
     found = along.quantiles(array, weights, question)
     if dask.is_dask_collection(array) or dask.is_dask_collection(weights):
         return found

@@ -63,10 +63,13 @@ def quantiles(
             )
     given = None if weights is None else weights_of(data, weights, dims)
     keep_attrs = xr.get_options()["keep_attrs"] is not False
+    arrays = data.data_vars.values() if isinstance(data, xr.Dataset) else [data]
+    largest = max((own.nbytes for own in arrays), default=0)
+    n_arrays = max(1, sum(2 * own.nbytes >= largest for own in arrays))
 
     def reduced(name: Hashable, variable: Any) -> Any:
         what = "The data" if variable is getattr(data, "variable", None) else f"Variable {name!r}"
-        own = _reduced(what, variable, q, dims, groups, given, method)
+        own = _reduced(what, variable, q, dims, groups, given, method, n_arrays)
         return xr.Variable(own.dims, own.data, variable.attrs if keep_attrs else None)
 
     # As in xarray, coordinates that have no dimension are dropped too.
@@ -92,7 +95,7 @@ def quantiles(
     variables = {}
     for name in data.data_vars:
         own = data.variables[name]
-        if not own.dims or set(own.dims) & {*dims}:
+        if set(own.dims) & {*dims} or (not own.dims and own.dtype.kind in along.ORDERED):
             own = reduced(name, own)
         if groups:
             own = own.set_dims({**groups.sizes, **own.sizes})
@@ -103,7 +106,7 @@ def quantiles(
 
 def _reduced(
     what: str, variable: Any, q: Floats, dims: list[Hashable], groups: _Groups | None,
-    weights: Any, method: str,
+    weights: Any, method: str, n_arrays: int,
 ) -> Any:  # fmt: skip
     array = along.checked_array(variable.data, what)
     if weights is not None and variable.dims:
@@ -113,7 +116,8 @@ def _reduced(
         weights = None
     groups = groups if groups and groups.dim in variable.dims else None
     axes = variable.get_axis_num([own for own in dims if own in variable.dims])
-    found = along.quantiles(array, q, axes, groups.steps if groups else None, weights, method)
+    steps = groups.steps if groups else None
+    found = along.quantiles(array, q, axes, steps, weights, method, n_arrays)
     sizes = groups.sizes if groups else {}
     if len(sizes) != 1:
         found = found.reshape(q.size, *sizes.values(), *found.shape[2:])

@@ -26,6 +26,7 @@ from dask_strata.sketches.summary import ENTRY_DTYPES, Summary
 
 #: By the bytes of a value, the longest series that are quicker to sort side by side.
 SIDE_BY_SIDE = {4: 2**14, 8: 2**12}
+_SMALL_TABLE = 2**21
 
 
 class CpuKernels(Kernels):
@@ -77,7 +78,9 @@ class CpuKernels(Kernels):
 
     def select_along(self, series: Series, ranks_of: RanksOf) -> tuple[Any, Any]:
         dtype, (outer, _, inner) = series.pieces[0].dtype, series.pieces[0].shape
-        if series.weights is not None or series.longest > SIDE_BY_SIDE[dtype.itemsize]:
+        # The core looks ranks up in a table, which must stay small beside the values.
+        rows = max(_SMALL_TABLE, series.n_cells * series.n_steps / 8) / len(ranks_of(np.ones(1)))
+        if series.weights is not None or series.longest > min(SIDE_BY_SIDE[dtype.itemsize], rows):
             return super().select_along(series, ranks_of)
         counts = np.arange(series.longest + 1.0)
         places = (np.ceil(ranks_of(counts)).clip(1, counts.clip(1)) - 1).astype(np.uint32)

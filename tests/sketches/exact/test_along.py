@@ -9,6 +9,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
@@ -256,6 +257,7 @@ def unreadable(shape=(40, 3)):
         ({"weights": np.full(40, np.nan), "method": "inverted_cdf"}, "one is missing"),
         ({"data": np.array(["a"])}, "not <U1"),
         ({"data": unreadable()[unreadable() > 0]}, "unknown shape"),
+        ({"data": da.eye(2).map_blocks(scipy.sparse.csr_matrix)}, "dense blocks"),
         ({"data": {}}, "not dict"),
     ],
 )

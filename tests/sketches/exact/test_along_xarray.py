@@ -181,3 +181,7 @@ def test_public_grids(shared_data):
         data = whole.isel(lat=slice(None, None, 5), lon=slice(None, None, 5)).chunk(time=7)
         found = ds.quantile_along(data, [0.1, 0.9], "time").compute()
         xr.testing.assert_allclose(found, data.compute().quantile([0.1, 0.9], "time"), rtol=1e-6)
+
+
+def test_a_variable_that_only_names_the_projection_is_kept():
+    assert ds.quantile_along(grid().assign(crs="polar"), [0.5], "time")["crs"].item() == "polar"

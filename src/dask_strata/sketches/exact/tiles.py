@@ -17,7 +17,7 @@ from dask_strata.sketches.backends import kernels_for
 from dask_strata.sketches.exact import methods
 
 #: So many answers are blended at a time, and stay in cache.
-_BLENDED = 2**13
+_BLENDED = 2**15
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +30,8 @@ class Question:
     groups: Ragged | None
     #: That of the answers.
     dtype: np.dtype[Any]
+    #: So many arrays are asked together, and share the memory.
+    n_arrays: int = 1
 
     @property
     def n_groups(self) -> int:
@@ -134,13 +136,15 @@ def answers(question: Question, total: Any, found: Any, type_: str) -> Any:
     out = result.view(np.int64) if dtype.kind in "Mm" else result
     if len(found) == 1:
         out[...] = _as_floats(found[0]) if dtype.kind == "f" != found.dtype.kind else found[0]
-    for first in range(0, len(total), _BLENDED) if len(found) > 1 else ():
-        some = slice(first, first + _BLENDED)
-        share = methods.share_of_higher(question.method, question.q[:, None], total[some] * 1.0)
-        if dtype.kind in "Mm":
-            out[:, some] = _blended_ticks(*found[:, :, some], share)
-        else:
-            out[:, some] = methods.blended(*found[:, :, some].astype(np.float64), share)
+    else:
+        width = max(1, _BLENDED // len(question.q))
+        for some in (slice(first, first + width) for first in range(0, len(total), width)):
+            share = methods.share_of_higher(question.method, question.q[:, None], total[some] * 1.0)
+            if dtype.kind in "Mm":
+                out[:, some] = _blended_ticks(found[0, :, some], found[1, :, some], share)
+            else:
+                low, high = found[:, :, some].astype(np.float64)
+                out[:, some] = methods.blended(low, high, share)
     if not total.all():
         np.copyto(result, missing(dtype), where=total == 0)
     return result
