@@ -1,10 +1,11 @@
 //! Selection from many short series at once, with one series in each lane of a vector.
 //!
-//! A sorting network makes the same comparisons whatever the values. So it needs no branch, and
-//! ties, missing values and the number of ranks cost nothing. Its work for each value grows as the
-//! square of the length's logarithm, which is why long series go to `select`.
+//! Lanes cannot branch. So they are sorted by a network, which makes the same comparisons whatever
+//! the values and ranks. Its work for each value grows with the length, so a few ranks of a longer
+//! series are found by bisection, which only counts.
 
 use std::array::from_fn;
+use std::hint::black_box;
 
 use multiversion::multiversion;
 
@@ -15,6 +16,13 @@ use crate::keys::{Family, Key};
 const GATHERED: (usize, usize) = (1 << 20, 256);
 /// So many rows stay in the nearest cache.
 const NEAR: usize = 256;
+
+/// So many ranks, each with the one after it, are found by bisection in series of this length.
+const PIVOTS: usize = 3;
+const BISECTED_FROM: usize = 400;
+
+/// The ranks to search for, and for every rank, the one that it is always on or just after.
+type Pivots = ([usize; PIVOTS], Vec<usize>);
 
 /// One step of `L` series. It fills a cache line.
 #[derive(Clone, Copy)]
@@ -61,6 +69,7 @@ impl<K: Key> Series<'_, K> {
         let longest = (0..n_groups).map(|group| run(self.offsets, group).len()).fold(1, usize::max);
         let width = (GATHERED.0 / (longest * size_of::<Row<K, L>>())).clamp(2, GATHERED.1 / L);
         let mut rows = vec![Row([K::default(); L]); width * (longest | 1)];
+        let pivots = pivots_of(places, n_ranks);
         for first in (0..n_cells).step_by(width * L) {
             // Spare lanes repeat the last cell.
             let cell = |at: usize| at.min(n_cells - 1);
@@ -73,22 +82,51 @@ impl<K: Key> Series<'_, K> {
                     rows.chunks_mut(steps.len() | 1).take(strips.len()).enumerate()
                 {
                     let (rows, cell) = (&mut rows[..steps.len()], first + number * L);
-                    let present = sorted(rows, self.family);
-                    for (lane, &count) in present.iter().enumerate().take(n_cells - cell) {
-                        let at = group * n_cells + cell + lane;
-                        counts[at] = count;
-                        let places = &places[count as usize * n_ranks..][..n_ranks];
-                        for (rank, &place) in places.iter().enumerate().filter(|_| count > 0) {
-                            found[rank * size + at] = rows[place as usize].0[lane];
-                        }
+                    let (present, ends) = keyed(rows, self.family);
+                    let (at, n_lanes) = (group * n_cells + cell, L.min(n_cells - cell));
+                    counts[at..][..n_lanes].copy_from_slice(&present[..n_lanes]);
+                    if present != [0; L] {
+                        let place =
+                            |lane: usize, rank| places[present[lane] as usize * n_ranks + rank];
+                        let by_rank = found.chunks_mut(size).map(|own| &mut own[at..][..n_lanes]);
+                        select_keys(rows, ends, place, pivots.as_ref(), by_rank);
                     }
                 }
             }
         }
-        if self.family == Family::Float {
-            found.iter_mut().for_each(|key| *key = flipped(*key));
+        for found in found.chunks_mut(size) {
+            for (key, &count) in found.iter_mut().zip(&counts) {
+                let bits = if self.family == Family::Float { flipped(*key) } else { *key };
+                *key = if count > 0 { bits } else { K::default() };
+            }
         }
         (counts, found)
+    }
+}
+
+/// Writes for each rank each lane's key, given the `place` of a lane and a rank.
+fn select_keys<'a, K: Key + 'a, const L: usize>(
+    rows: &mut [Row<K, L>],
+    ends: [[K; L]; 2],
+    place: impl Fn(usize, usize) -> u32,
+    pivots: Option<&Pivots>,
+    by_rank: impl Iterator<Item = &'a mut [K]>,
+) {
+    let Some((leads, pivot_of)) = pivots.filter(|_| rows.len() >= BISECTED_FROM) else {
+        sort(rows);
+        for (rank, found) in by_rank.enumerate() {
+            for (lane, key) in found.iter_mut().enumerate() {
+                *key = rows[place(lane, rank) as usize].0[lane];
+            }
+        }
+        return;
+    };
+    let wanted = leads.map(|rank| from_fn(|lane| place(lane, rank)));
+    let pairs = bisected(rows, ends, wanted);
+    for ((rank, found), &pivot) in by_rank.enumerate().zip(pivot_of) {
+        for (lane, key) in found.iter_mut().enumerate() {
+            *key = pairs[pivot][lane][(place(lane, rank) - wanted[pivot][lane]) as usize];
+        }
     }
 }
 
@@ -120,31 +158,121 @@ fn gather<K: Key, const L: usize>(
     }
 }
 
-/// Turns values into keys, and sorts each lane, with the missing ones last. Counts the others.
+/// Turns values into keys, and missing ones into the highest. Of the others, returns each lane's
+/// number, and its lowest and highest.
 #[multiversion(targets("x86_64+avx2+bmi2"))]
-fn sorted<K: Key, const L: usize>(rows: &mut [Row<K, L>], family: Family) -> [u32; L] {
-    let ((low, high), last) = (family.present::<K>(), Family::Whole.present::<K>().1);
-    let (mut counts, is_float) = ([K::default(); L], family == Family::Float);
-    for row in &mut *rows {
+fn keyed<K: Key, const L: usize>(
+    rows: &mut [Row<K, L>],
+    family: Family,
+) -> ([u32; L], [[K; L]; 2]) {
+    let ((low, high), (first, last)) = (family.present::<K>(), Family::Whole.present::<K>());
+    let (mut counts, mut lowest, mut highest) = ([K::default(); L], [last; L], [first; L]);
+    for row in rows {
         // Or else the compiler would fill its vectors from several rows.
-        let row = std::hint::black_box(row);
-        let mut keys = row.0;
-        for (key, count) in keys.iter_mut().zip(&mut counts) {
-            let own = if is_float { flipped(*key) } else { *key };
+        let row = black_box(row);
+        for lane in 0..L {
+            let own = if family == Family::Float { flipped(row.0[lane]) } else { row.0[lane] };
             let is_present = (own >= low) & (own <= high);
-            *key = if is_present { own } else { last };
-            *count = count.minus(K::cut(-i64::from(is_present)));
+            row.0[lane] = if is_present { own } else { last };
+            counts[lane] = counts[lane].minus(all_ones_if(is_present));
+            lowest[lane] = lowest[lane].min(row.0[lane]);
+            highest[lane] = highest[lane].max(if is_present { own } else { first });
         }
-        row.0 = keys;
     }
-    if counts != [K::default(); L] {
-        for near in rows.chunks_mut(NEAR) {
-            pass(near, 8, false, sort_eight);
-            merge_up(near, 16);
+    (counts.map(|count| count.into() as u32), [lowest, highest])
+}
+
+#[inline(always)]
+fn all_ones_if<K: Key>(condition: bool) -> K {
+    K::cut(-i64::from(condition))
+}
+
+/// None if so few will not do.
+fn pivots_of(places: &[u32], n_ranks: usize) -> Option<Pivots> {
+    let (mut leads, mut pivot_of) = (Vec::new(), Vec::new());
+    for rank in 0..n_ranks {
+        let follows =
+            |&lead: &usize| places.chunks(n_ranks).all(|own| own[rank].wrapping_sub(own[lead]) < 2);
+        pivot_of.push(leads.iter().position(follows).unwrap_or(leads.len()));
+        leads.extend((pivot_of[rank] == leads.len()).then_some(rank));
+        if leads.len() > PIVOTS {
+            return None;
         }
-        merge_up(rows, 2 * NEAR);
     }
-    counts.map(|count| count.into() as u32)
+    Some((from_fn(|pivot| *leads.get(pivot).unwrap_or(&0)), pivot_of))
+}
+
+/// For some places in each lane's order, the key there and the next. `ends` bound the keys.
+#[multiversion(targets("x86_64+avx2+bmi2"))]
+fn bisected<K: Key, const L: usize>(
+    rows: &[Row<K, L>],
+    ends: [[K; L]; 2],
+    places: [[u32; L]; PIVOTS],
+) -> [[[K; 2]; L]; PIVOTS] {
+    // A search ends on a pivot that has just enough keys up to it, or on the lowest that has more.
+    // It starts at the lowest key, which is often most of a series.
+    let (mut low, mut high, mut pivots) = ([ends[0]; PIVOTS], [ends[1]; PIVOTS], [ends[0]; PIVOTS]);
+    let mut beyond = [[K::default(); L]; PIVOTS];
+    let (mut is_open, n_rows) = (true, rows.len() as i64);
+    while is_open {
+        (beyond, is_open) = (counted_above(rows, &pivots), false);
+        for (i, lane) in (0..PIVOTS).flat_map(|i| (0..L).map(move |lane| (i, lane))) {
+            let (low, high, pivot) = (&mut low[i][lane], &mut high[i][lane], &mut pivots[i][lane]);
+            let spare = n_rows - beyond[i][lane].into() - i64::from(places[i][lane]) - 1;
+            *high = if spare >= 0 { *pivot } else { *high };
+            *low = if spare <= 0 { pivot.minus(all_ones_if(spare < 0)) } else { *low };
+            let (a, b): (i64, i64) = ((*low).into(), (*high).into());
+            let middle = K::cut((a & b) + ((a ^ b) >> 1));
+            is_open |= middle != *pivot;
+            *pivot = middle;
+        }
+    }
+    let (first, last) = Family::Whole.present::<K>();
+    let mut pairs = [[[first; 2]; L]; PIVOTS];
+    for (i, pivot) in pivots.iter().enumerate() {
+        let (mut upto, mut above) = ([first; L], [last; L]);
+        for row in rows {
+            let row = black_box(row);
+            for lane in 0..L {
+                let (key, is_above) = (row.0[lane], row.0[lane] > pivot[lane]);
+                upto[lane] = upto[lane].max(if is_above { first } else { key });
+                above[lane] = above[lane].min(if is_above { key } else { last });
+            }
+        }
+        let (upto, above) = black_box((upto, above));
+        for (lane, pair) in pairs[i].iter_mut().enumerate() {
+            let is_tied = n_rows - beyond[i][lane].into() > i64::from(places[i][lane]) + 1;
+            *pair = [upto[lane], if is_tied { upto[lane] } else { above[lane] }];
+        }
+    }
+    pairs
+}
+
+#[multiversion(targets("x86_64+avx2+bmi2"))]
+#[inline(never)]
+fn counted_above<K: Key, const L: usize>(
+    rows: &[Row<K, L>],
+    pivots: &[[K; L]; PIVOTS],
+) -> [[K; L]; PIVOTS] {
+    let (mut counts, pivots) = ([[K::default(); L]; PIVOTS], *pivots);
+    for row in rows {
+        let keys = black_box(row).0;
+        for (counts, pivots) in counts.iter_mut().zip(&pivots) {
+            for lane in 0..L {
+                counts[lane] = counts[lane].minus(all_ones_if(keys[lane] > pivots[lane]));
+            }
+        }
+    }
+    counts
+}
+
+#[multiversion(targets("x86_64+avx2+bmi2"))]
+fn sort<K: Key, const L: usize>(rows: &mut [Row<K, L>]) {
+    for near in rows.chunks_mut(NEAR) {
+        pass(near, 8, false, sort_eight);
+        merge_up(near, 16);
+    }
+    merge_up(rows, 2 * NEAR);
 }
 
 /// Batcher's bitonic merges, from blocks of `size` whose halves are sorted, up to all the rows.

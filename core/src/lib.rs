@@ -2,7 +2,7 @@
 //!
 //! Values from memory (`block`) or from files (`pages`) are poured into a `bag`, one column at a
 //! time (`parts`). From a bag come a summary (`count`), its `moments`, exact answers (`select`) or
-//! a tally (`search`). An array's short series need no bag, and are sorted side by side (`lanes`).
+//! a tally (`search`). An array's short series need no bag, and are taken side by side (`lanes`).
 //! Nothing here starts a thread, and every result is the same on every processor.
 
 pub mod bag;

@@ -24,8 +24,8 @@ from dask_strata.sketches.kernels import (
 )
 from dask_strata.sketches.summary import ENTRY_DTYPES, Summary
 
-#: By the bytes of a value, the longest series that are quicker to sort side by side.
-SIDE_BY_SIDE = {4: 2**14, 8: 2**12}
+#: The longest series that are quicker to select from side by side than one by one.
+SIDE_BY_SIDE = 2**14
 _SMALL_TABLE = 2**21
 
 
@@ -80,7 +80,7 @@ class CpuKernels(Kernels):
         dtype, (outer, _, inner) = series.pieces[0].dtype, series.pieces[0].shape
         # The core looks ranks up in a table, which must stay small beside the values.
         rows = max(_SMALL_TABLE, series.n_cells * series.n_steps / 8) / len(ranks_of(np.ones(1)))
-        if series.weights is not None or series.longest > min(SIDE_BY_SIDE[dtype.itemsize], rows):
+        if series.weights is not None or series.longest > min(SIDE_BY_SIDE, rows):
             return super().select_along(series, ranks_of)
         counts = np.arange(series.longest + 1.0)
         places = (np.ceil(ranks_of(counts)).clip(1, counts.clip(1)) - 1).astype(np.uint32)

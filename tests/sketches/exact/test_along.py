@@ -80,7 +80,7 @@ def planned(plan):
             patch.setattr(along, "TILE_BYTES", (1, 4000))
             patch.setattr(along, "_PIECE_BYTES", 16)
         elif plan == "long":
-            patch.setattr(cpu, "SIDE_BY_SIDE", {4: 0, 8: 0})
+            patch.setattr(cpu, "SIDE_BY_SIDE", 0)
             patch.setattr(cpu.CpuKernels, "slab_values", 300)
         elif plan == "passes":
             patch.setattr(along, "SERIES_VALUES", 20)
@@ -144,6 +144,25 @@ def test_series_of_every_length_are_sorted(dtype):
         assert_array_equal(
             found[:, group], np.quantile(values[labels == length], q, 0, method="nearest")
         )
+
+
+@pytest.mark.parametrize("kind", sorted(SHAPES))
+def test_a_few_ranks_of_longer_series(kind):
+    rng = np.random.default_rng(0)
+    values = SHAPES[kind](rng, 700 * 21).reshape(700, 21).copy()
+    if values.dtype.kind == "f":
+        values[rng.random(values.shape) < np.linspace(0, 1, 21) ** 0.2] = np.nan
+    else:
+        values[:350, 0], values[350:, 1] = np.iinfo(values.dtype).min, np.iinfo(values.dtype).max
+    # Many quantiles at once are read from the sorted series.
+    many = np.linspace(0, 1, 9)
+    lower = ds.quantile_along(values, many, 0, method="lower")
+    assert_array_equal(lower, by_numpy(values, many, 0, method="lower"))
+    for method in "lower", "linear", "inverted_cdf":
+        wanted = ds.quantile_along(values, many, 0, method=method)
+        for some in [4], [0, 8], [7, 1, 3]:
+            found = ds.quantile_along(values, many[some], 0, method=method)
+            assert_array_equal(found, wanted[some])
 
 
 @pytest.mark.parametrize("length", [11_000, 2**14, 40_000])
