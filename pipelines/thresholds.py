@@ -29,7 +29,7 @@ def thresholds(x: Any, labels: Labels, has_values: Flags) -> tuple[Keys, Floats,
     shape = len(labels.names), n_groups, len(title) if isinstance(title, pd.Index) else 1
     check_answers(n_groups, shape[0], shape[2])
     keys, factors = np.zeros(shape, np.int64), np.full(shape, np.nan)
-    filled = has_values.reshape(shape[:2]).any(axis=1)
+    filled = np.asarray(has_values.reshape(shape[:2]).any(axis=1))
     for columns, points, chosen in parts:
         blank = np.append(points.isna(), True)  # One more point, which is missing, stands at -1.
         used, known = np.zeros_like(blank), blank.copy()
@@ -145,7 +145,7 @@ def _places(given: list[pd.Index], levels: list[pd.Index], codes: list[Any], cou
         label = [own[rows[known.duplicated()][0]] for own in given]
         raise InvalidValueError(f"There are two thresholds for {listing(label)}.")
     items = [np.arange(len(level))[own] for level, own in zip(levels, codes, strict=True)]
-    return np.append(rows, -1)[known.get_indexer(pd.MultiIndex.from_arrays(items))]
+    return np.asarray(np.append(rows, -1)[known.get_indexer(pd.MultiIndex.from_arrays(items))])
 
 
 def _floors(points: pd.Series, type_: str) -> tuple[Keys, Floats]:

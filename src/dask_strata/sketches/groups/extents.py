@@ -78,7 +78,7 @@ def window_starts(period: Period | None, times: pa.Array, window: Any) -> Ints:
     unit, length = _unit(times), _length(window)
     if period is None or period.step is not None:
         ticks, span = ticks_of(times), -(-length // unit) - 1
-        return ticks.searchsorted(np.maximum(ticks, types.LOWEST + span) - span)
+        return np.asarray(ticks.searchsorted(np.maximum(ticks, types.LOWEST + span) - span))
     wall = pd.DatetimeIndex((local_ticks(times) // (10**9 // unit)).view("M8[s]"))
     before = (wall - window).as_unit("s").asi8 if not length else wall.asi8 - length // 10**9
     # Where the clocks skip midnight, a day's label is an hour late.

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from dask_strata.columns.ragged import Flags, Floats, Ints, Ragged
 from dask_strata.columns.types import Keys, Types
@@ -169,7 +170,7 @@ class Windows:
             entries = Summary(entries.offsets, (keys, *(np.ldexp(b, self._scale) for b in bounds)))
         return entries if (np.diff(self.order) == 1).all() else kernels.take(entries, self.order)
 
-    def _sums(self, items: Any) -> Any:
+    def _sums(self, items: NDArray[Any]) -> NDArray[Any]:
         """From sums of 1, 2, 4, ... neighbours. A difference of running sums would cancel."""
         spans, sums, at = items[self.order], np.zeros_like(items), self.starts.copy()
         lengths = np.arange(1, len(at) + 1) - at
@@ -179,4 +180,4 @@ class Windows:
                 sums[chosen] += spans[at[chosen]]
                 at[chosen] += 1 << bit
                 spans = spans[: -(1 << bit)] + spans[1 << bit :]
-        return sums[self._places]
+        return sums.take(self._places)
