@@ -67,6 +67,7 @@ def test_a_gpu_passes_the_whole_self_check():
         ("measure", -1, "moments"),
         ("merge", -1, "merged ranks"),
         ("query", -2, "quantiles"),
+        ("slide", -3, "windows' quantiles"),
         ("search", -1, "bins"),
         ("levels", -1, "levels"),
         ("widen_ends", -1, "slots' highest values"),

@@ -162,7 +162,7 @@ def test_a_rollup_of_exact_groups_is_exact_and_one_of_others_is_small():
     assert pruned.rollup().__sizeof__() < pruned.__sizeof__() / 10
 
 
-def test_a_heavy_bucket_leaves_nothing_behind_in_later_windows():
+def test_a_heavy_bucket_leaves_nothing_behind_in_later_windows(kernels):
     time = pd.date_range("2026-01-01", periods=12, freq="20min")
     for heavy, light in (1e300, 1e-200), (1e-315, 5e-324):
         frame = pd.DataFrame({"time": time, "x": np.arange(12.0), "w": [heavy] * 3 + [light] * 9})
@@ -270,7 +270,7 @@ def test_a_filter_keeps_what_it_keeps_of_the_rows_or_is_refused(by, filters, cut
 
 
 @pytest.mark.parametrize("eps", [0.001, 0.5])
-def test_a_sketch_without_groups_left_answers_everything(eps, tmp_path):
+def test_a_sketch_without_groups_left_answers_everything(kernels, eps, tmp_path):
     by = ["host", every("D")]
     whole = sketch_of(logs(np.random.default_rng(0), 300), by, eps=eps)
     whole.filter([("host", "==", "z")]).save(tmp_path / "none")

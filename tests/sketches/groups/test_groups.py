@@ -344,9 +344,10 @@ def test_sketches_update_merge_save_and_load(tmp_path):
     assert ((both.cdf(0.3) - shares)["x"].abs() <= both.rank_error["x"] + 1e-15).all()
 
 
-def test_the_first_stored_sketch_by_group_opens():
+@pytest.mark.parametrize("name", ["sketch-2", "sketch-3"])
+def test_each_stored_version_of_a_sketch_by_group_opens(name):
     frame, by = stored_example()
-    old = ds.Sketch.load(Path(__file__).parents[2] / "fixtures" / "sketch-2")
+    old = ds.Sketch.load(Path(__file__).parents[2] / "fixtures" / name)
     assert_frame_equal(
         old.min, by_pandas(frame, by).min(), check_index_type=False, check_categorical=False
     )
