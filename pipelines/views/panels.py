@@ -109,7 +109,7 @@ def groups(summary: GroupSummary) -> Chart:
     spread = spread[summary.has_values]
     spread = spread[np.argsort(spread[:, 2], kind="stable")]
     size = max(1, math.ceil(len(spread) / MOST_POINTS))
-    curve = _banded(np.arange(len(spread)) + 1.0, spread, size)
+    curve = _banded(np.arange(1, len(spread) + 1, dtype=np.float64), spread, size)
     note = f"{len(spread):,} groups by {by}, in the order of their medians"
     return _chart(summary, [curve], "number", [note], size)
 
