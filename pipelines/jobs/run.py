@@ -153,7 +153,8 @@ class Run:
     def open(self) -> None:
         """Find the mistakes that footers and stored settings can show."""
         with self._stage("open"):
-            self.frozen = None if self.refit else binning.frozen_bins(self.job, self.output)
+            refits = self.refit and self.job.stages.bin
+            self.frozen = None if refits else binning.frozen_bins(self.job, self.output)
             number = max((batch.number for batch in self.state.batches), default=0) + 1
             for files in filter(None, (self.plan.again, self.plan.fresh)):
                 whole = len(files) == len(self.files)

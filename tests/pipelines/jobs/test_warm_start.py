@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 from partitioned import deliver, job, table
 
+import dask_strata as ds
 from dask_strata.pipelines.jobs import reading, replay
 from dask_strata.pipelines.jobs.spec import read_job
 
@@ -26,3 +27,29 @@ def test_the_sample_is_seeded_spread_and_read_from_few_files(monkeypatch, filter
     assert 7 <= days[~is_new].nunique() == len(first._feed.files) - 1 <= 10
     assert np.diff([-1, *sorted(set(days))]).max() <= 6
     assert found.id.tolist() == table(again).id.tolist() != table(other).id.tolist()
+
+
+@pytest.mark.slow
+def test_a_model_goes_on_until_its_settings_or_columns_change():
+    pytest.importorskip("torch")
+
+    def run(refit=False, **train):
+        stages = {"train": {"max_epochs": 1, "warm_start": True, **train}, "predict": {}}
+        record = ds.run_job(job(last=None) | {"stages": stages}, refit=refit)
+        assert len(table("out/current/predictions")) == record["rows"]
+        classes = set(ds.ShardedClassifier.load("out/current/model").classes_)
+        return record["training"] and record["training"]["warm_start"], classes
+
+    first, _ = deliver(0, kind="gone"), deliver(1, rows=200)
+    assert run() == (False, {"gone", "ne", "nw", "se", "sw"})
+    first.unlink()
+    assert run() == (None, {"gone", "ne", "nw", "se", "sw"})
+    deliver(2, kind="new")
+    assert run() == (True, {"gone", "new", "ne", "nw", "se", "sw"})
+    assert run(refit=True) == (False, {"new", "ne", "nw", "se", "sw"})
+    deliver(3)
+    assert run(random_state=1)[0] is False
+    deliver(4, z=1.5)
+    assert run(random_state=1)[0] is False
+    deliver(5)
+    assert run(random_state=1)[0] is True
