@@ -6,10 +6,13 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 
 import dask_strata as ds
+from dask_strata.learning.data.batches import Minibatch
 from dask_strata.learning.data.rows import VECTOR_UNIT
 from dask_strata.learning.data.vectors import Moments, VectorScale
+from dask_strata.learning.nn.dropout import VectorDropout
 from dask_strata.partition import Partition
 from dask_strata.pipelines.dataset import feed_for
 from dask_strata.sources import memory
@@ -171,3 +174,15 @@ def test_what_cannot_be_a_vector_is_refused_by_name():
         fit(table(cells=[["a"], ["b"]]))
     with pytest.raises(ds.StrataError, match=r"'v' holds lists.* as text.*convert-string"):
         fit(dd.from_pandas(FRAME, 2))
+
+
+def test_dropout_keeps_the_mean_and_spares_short_vectors_and_other_cells():
+    batch = Minibatch(torch.full((500, 1 + 3 + 500 + 2), 1000, dtype=torch.int32), None)
+    dropout = VectorDropout((3, 500), 0.5, torch.device("cpu"))
+    first, second = (dropout(batch, torch.tensor(step)).cells.numpy() for step in (1, 2))
+    assert (batch.cells == 1000).all()
+    assert (first[:, [0, 3, -3, -2, -1]] == 1000).all()
+    assert (first[:, 1:3] == 0).mean() < 0.02
+    assert set(np.unique(first[:, 4:-3])) == {0, 2000}
+    assert first.mean() == pytest.approx(1000, rel=0.01)
+    assert (first != second).mean() > 0.4

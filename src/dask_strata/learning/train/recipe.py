@@ -91,6 +91,8 @@ class Recipe:
         Peak learning rates: of tables and vectors, the layers' matrices, and the class weights.
     dropout, kept_entries
         The share of the hidden units that a step drops, and of a long sparse row that it keeps.
+    vector_dropout
+        The share of a long vector's elements that a step drops.
     most_members
         Above 1, each worker rank trains a network of its own, and so many of those are the model.
     """
@@ -106,6 +108,7 @@ class Recipe:
     dropout: float = 0.0
     kept_entries: float = 0.3
     most_members: int = 1
+    vector_dropout: float = 0.0
 
     @property
     def ensemble(self) -> bool:
@@ -173,13 +176,12 @@ def choose_recipe(
     if shape.n_sparse or shape.vectors:
         # With so many features the layers would learn the rows by heart.
         n_features = 4 * shape.n_sparse + 64 * sum(shape.vectors)
-        damped = 0.03 if shape.n_sparse else 0.1
         architecture = replace(
             architecture,
             # The linear path's rank is at most the embedding's length.
             embedding=max(embedding, 128 if 64 < shape.n_classes <= _SMALL_CLASSES else 0),
             sparse_scale=1.5 / max(sparse_length, 1.5),
-            deep_share=damped if n_features > n_rows else 1.0,
+            deep_share=0.03 if n_features > n_rows else 1.0,
         )
     architecture = earlier or architecture
     large_weights = _large_weights(shape, architecture)
@@ -208,10 +210,17 @@ def choose_recipe(
         class_rate=0.04 if architecture.plane else 0.02 if many_classes else 0.01,
         dropout=0.04 if tabular and not gpu else 0.0,
         most_members=most_members,
+        vector_dropout=_vector_dropout(shape, n_rows),
     )
     if earlier is None:
         return recipe
     return replace(recipe, rate=_WARM * recipe.rate, matrix_rate=_WARM * recipe.matrix_rate)
+
+
+def _vector_dropout(shape: Shape, n_rows: int) -> float:
+    """Like a ridge penalty, it fades as a class's rows come to outnumber the elements."""
+    rows_a_class = n_rows / (1 if shape.bin_means else shape.n_classes)
+    return min(0.5, sum(shape.vectors) / rows_a_class / 4)
 
 
 def is_small(shape: Shape, n_rows: int) -> bool:

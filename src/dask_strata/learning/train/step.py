@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dask_strata.learning.data.batches import Minibatch
-from dask_strata.learning.nn.dropout import Dropout
+from dask_strata.learning.nn.dropout import Dropout, VectorDropout
 from dask_strata.learning.nn.fused_softmax import choose_softmax
 from dask_strata.learning.nn.network import Network
 from dask_strata.learning.nn.optimiser import AdamW
@@ -66,6 +66,10 @@ class Step:
         self._dropout = None
         if recipe.dropout and not self.fixed_shape:
             self._dropout = Dropout(recipe.architecture, recipe.dropout)
+        self._vector_dropout = None
+        if recipe.vector_dropout:
+            lengths = network.shape.vectors
+            self._vector_dropout = VectorDropout(lengths, recipe.vector_dropout, device)
         self._leaves = {name: array.detach() for name, array in state.weights.items()}
         for name in state.dense:
             self._leaves[name].requires_grad_()
@@ -91,6 +95,8 @@ class Step:
             batch = batch._replace(
                 bags=thinned(batch.bags, int(self._count), self._recipe.kept_entries)
             )
+        if self._vector_dropout:
+            batch = self._vector_dropout(batch, self._count)
         found = self._network.look_up(self._leaves, batch)
         read = {name: found[name].requires_grad_() for name in found if name in self._state.tables}
         masks = self._dropout.masks(len(batch.cells), int(self._count)) if self._dropout else None
