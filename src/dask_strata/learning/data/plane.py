@@ -95,7 +95,7 @@ def find_plane(shape: Shape, sample: Rows, n_rows: int) -> Plane | None:
         return None
     cell = _CELL * apart * math.sqrt(len(labels) / n_rows)
     places = (trials[pair] / cell).clip(-_FURTHEST, _FURTHEST).round(3)
-    slots = 1 << min(15, int(math.log2(n_rows / 8)))
+    slots = 1 << min(15, int(math.log2(n_rows / 4)))
     return Plane(pair, places.tolist(), float(_spreads(places).max()), slots)
 
 

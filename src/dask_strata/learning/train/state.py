@@ -171,9 +171,8 @@ class TrainingState(ModelState):
             lerp_each([*self._average.values()], [*self.weights.values()], share)
 
     def shrink(self, factor: float) -> None:
-        """Multiply all weights by a factor, but for the layers' matrices."""
-        for trained in self.vectors, *self.tables.values():
-            trained.weights.mul_(factor)
+        for array in self.weights.values():
+            array.mul_(factor)
 
     def begin_from(self, start: WarmStart) -> None:
         self.take_member(start, 0)
