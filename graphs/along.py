@@ -96,17 +96,22 @@ def _with_cells(question: Question, cells: tuple[Any, ...], others: tuple[Any, .
 def _by_tiles(array: Any, weights: Any, question: Question) -> Any:
     (threads, memory), cell_bytes = _capacity(), _cell_bytes(array, weights, question)
     n_cells, first = math.prod(question.of_cells(array.shape)), question.axes[0]
-    size = max(TILE_BYTES[0], n_cells * cell_bytes / (4 * threads))
-    most_cells = min(size, TILE_BYTES[1], memory / 16) / cell_bytes
-    cells = arrays.split(question.of_cells(arrays.chunks_of(array)), most_cells)
+    most = int(min(TILE_BYTES[1], memory / 16))
+    size = min(max(TILE_BYTES[0], n_cells * cell_bytes / (4 * threads)), most)
+    given = arrays.chunks_of(array)
+    cells = arrays.split(question.of_cells(given), size / cell_bytes)
     whole = _with_cells(question, cells, tuple((own,) for own in array.shape))
-    if dask.is_dask_collection(array) and not run.on_cluster():
-        # The kernels read a tile in pieces, which saves joining them. A cluster sends them anyway.
-        step_bytes = math.prod(map(max, whole)) * array.dtype.itemsize / array.shape[first]
-        steps = arrays.merged(array.chunks[first], _PIECE_BYTES / step_bytes)
-        array = array.rechunk({first: steps}).rechunk((*whole[:first], steps, *whole[first + 1 :]))
-    else:
+    if not dask.is_dask_collection(array):
         array = arrays.in_chunks(array, whole)
+    elif run.on_cluster():
+        # Dask first joins chunks up to this limit, and holds several of them and their copies.
+        array = array.rechunk(whole, block_size_limit=most // 2)
+    else:
+        # The kernels read a tile in pieces, which saves joining them. A cluster sends them anyway.
+        tile_step = math.prod(map(max, whole)) / array.shape[first] * array.dtype.itemsize
+        block_step = math.prod(map(max, given)) / max(given[first]) * array.dtype.itemsize
+        steps = arrays.merged(given[first], min(_PIECE_BYTES / tile_step, most / block_step))
+        array = array.rechunk({first: steps}).rechunk((*whole[:first], steps, *whole[first + 1 :]))
     below = [array]
     if weights is not None:
         own = (each if size > 1 else (1,) for each, size in zip(whole, weights.shape, strict=True))
