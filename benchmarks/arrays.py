@@ -5,7 +5,8 @@
 The data is float32 in Zarr, cut along time, with 30% of the cells missing. Each contender has a
 process of its own, on Dask's threads. It first runs on a corner of the data, to import and compile.
 A peer is stopped once it has taken a fifth longer than the fastest before it. Our answers must
-equal those of every peer that finishes.
+equal those of every peer that finishes. Peers get tiles that are made by hand, except `untiled`:
+xarray's recipe for the day of the year on one chunk of time, which is never stopped.
 
 The workload `large` runs only if it is named. It has four times the memory of its two workers, and
 is checked against NumPy.
@@ -109,7 +110,8 @@ WORKLOADS = {
     "short": ("short", along_time, {"q": Q}),
     "dayofyear": ("thirty_years", by_day, {"q": 0.9, "by": "time.dayofyear", "window": 5}),
 }
-PEERS = ["numbagg", "xarray", "flox", "dask"]
+PEERS = ["numbagg", "xarray", "flox", "dask", "untiled"]
+ONLY_FOR = {"dask": along_time, "untiled": by_day}
 
 
 def result(name, workload, x):
@@ -122,6 +124,8 @@ def result(name, workload, x):
     if name == "dask":
         return xr.DataArray(da.nanquantile(x.data, Q, axis=0), dims=("quantile", "lat", "lon"))
     xr.set_options(use_flox=name == "flox")
+    if name == "untiled":
+        return recipe(x.chunk(time=-1))
     rows = TILE_VALUES // (options.get("window", 1) * x.sizes["time"] * x.sizes["lon"])
     tiles = x.chunk(time=-1, lat=max(1, rows))
     if name == "flox" and recipe is along_time:
@@ -183,8 +187,9 @@ def compare(folder, workload, small, chosen):
     print(f"{workload}\n  reading  {measured(path, workload, 'reading')[0]:6.2f} s")
     ours, our_peak, answers = measured(path, workload, "ours")
     print(f"  ours     {ours:6.2f} s, {our_peak:6,.0f} MiB", flush=True)
-    for name in (own for own in chosen if own != "dask" or recipe is along_time):
-        seconds, peak, found = measured(path, workload, name, best and PATIENCE * best)
+    for name in (own for own in chosen if ONLY_FOR.get(own, recipe) is recipe):
+        patience = None if best is None or name == "untiled" else PATIENCE * best
+        seconds, peak, found = measured(path, workload, name, patience)
         if found is not None:
             np.testing.assert_allclose(answers, found, rtol=1e-5, atol=1e-6)
             best = min(best or seconds, seconds)
