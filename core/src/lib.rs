@@ -1,4 +1,4 @@
-//! The CPU's kernels of dask-strata, and the counting of Parquet pages.
+//! The CPU's kernels of dask-strata, the counting of Parquet pages, and the fields of `json`.
 //!
 //! Values from memory (`block`) or from files (`pages`) are poured into a `bag`, one column at a
 //! time (`parts`). From a bag come a summary (`count`), its `moments`, exact answers (`select`) or
@@ -12,6 +12,7 @@ pub mod count;
 pub mod deal;
 pub mod entries;
 pub mod groups;
+pub mod json;
 pub mod keys;
 pub mod lanes;
 pub mod moments;

@@ -1,4 +1,4 @@
-"""The Rust in `core/`. It is called from `Kernels`, and to open Parquet files."""
+"""The Rust in `core/`. It is called from `Kernels`, and to read Parquet and JSON Lines."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -78,3 +78,10 @@ def unstored(
 def gather(
     n_segments: int, parts: Sequence[tuple[_Ints, _Ints, Sequence[_Ints]]]
 ) -> tuple[_Ints, list[_Ints]]: ...
+def checksum(data: bytes) -> int: ...
+def json_fields(
+    data: bytes,
+    wanted: Sequence[tuple[int, str | None, int]] | None,
+    limits: tuple[int, int],
+    missing: tuple[Sequence[str], Sequence[float]],
+) -> list[tuple[int, str | None, int, int, _Ints, NDArray[np.uint8], _Ints, NDArray[np.uint8]]]: ...

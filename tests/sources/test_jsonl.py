@@ -36,8 +36,6 @@ def here(tmp_path, monkeypatch):
 
 @pytest.fixture(params=["kept", "parsed again"])
 def either(request, monkeypatch):
-    """In short parts, so that a small file has many."""
-    monkeypatch.setattr(parsing, "FEW_LINES", 100)
     if request.param != "kept":
         monkeypatch.setattr(kept, "_MOST_BYTES", 0)
 
@@ -127,6 +125,61 @@ def test_a_field_of_two_kinds_is_text_and_blocks_no_other(odd, n_files, either):
     assert found["i"] == list(range(151))
     assert found.get("v.code") == ([None] * 150 + [7] if isinstance(odd, dict) else None)
     assert columns_of(files, columns=["i"]) == {"i": list(range(151))}
+
+
+@pytest.mark.parametrize("columns", [["ms", "req.size", "who", "tags"], ["ms", "req"]])
+def test_na_values_leave_numbers_as_numbers(columns, either):
+    def rows(no_ms, no_size, nobody):
+        return [
+            {
+                "ms": i / 2 if i % 3 else no_ms,
+                "req": {"size": i if i % 5 else no_size},
+                "who": "a-b" if i % 7 else nobody,
+                "tags": [i, no_ms],
+            }
+            for i in range(200)
+        ]
+
+    marked, clean = write("a.jsonl", rows("-", -1, "-")), write("b.jsonl", rows(None, None, None))
+    found = columns_of(marked, na_values=["-", -1], columns=columns, partition_size=2000)
+    assert found == columns_of(clean, columns=columns)
+    with pytest.warns(UserWarning, match="'ms' is read as text.*na_values"):
+        columns_of(marked, columns=["ms"])
+
+
+def random_value(rng, form):
+    """As text, since a dict cannot have a field twice."""
+    if rng.random() < 0.2:
+        return "null"
+    if isinstance(form, dict):
+        names = rng.choices([*form], k=rng.randrange(6))
+        return "{" + ",".join(f'"{name}" : {random_value(rng, form[name])}' for name in names) + "}"
+    if isinstance(form, list):
+        return "[" + ",".join(random_value(rng, form[0]) for _ in range(rng.randrange(4))) + "]"
+    return json.dumps(rng.choice(form), ensure_ascii=rng.random() < 0.5)
+
+
+@pytest.mark.parametrize("size", [300, 10**6])
+def test_nested_values_in_any_order_and_twice(size, either):
+    rng, whole = random.Random(size), (0, -(2**63), 2**63 - 1, 10**18, 1767225600123456789)
+    plain = {
+        "i": whole,
+        "f": (1, 0.1, -1e300, 2**60),
+        "b": (True, False),
+        "s": ("", "é😀", "\\ud8"),
+    }
+    form = plain | {"o": plain | {"l": [[plain["s"]]]}, "l": [plain]}
+    lines = [line for _ in range(150) if (line := random_value(rng, form)) != "null"]
+    rows, name = [*map(json.loads, lines)], write("a.jsonl", lines)
+    found = columns_of(name, partition_size=size, columns=[*form, "o.i", "o.s", "o.l"])
+    for column, values in found.items():
+        assert without_nulls(values) == without_nulls([at(row, column) for row in rows])
+
+
+def without_nulls(value):
+    if isinstance(value, dict):
+        return {name: without_nulls(own) for name, own in value.items() if own is not None}
+    return [*map(without_nulls, value)] if isinstance(value, list) else value
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -237,8 +290,8 @@ def test_limits(monkeypatch):
 def test_lines_are_parsed_once_and_again_in_another_process(monkeypatch):
     data = ds.open_dataset(write("a.jsonl", [{"v": i, "k": "ab"[i % 2]} for i in range(5000)]))
     [piece], wanted = feed_for(data).source.pieces, feed_for(data).selection
-    calls, by_arrow = [], parsing.by_arrow
-    monkeypatch.setattr(parsing, "by_arrow", lambda *a: calls.append(a) or by_arrow(*a))
+    calls, parsed = [], parsing.parsed
+    monkeypatch.setattr(parsing, "parsed", lambda *a: calls.append(a) or parsed(*a))
     for _ in range(2):
         assert ds.exact_quantile(data, 1, by="k")["v"].tolist() == [4998, 4999]
     assert not calls

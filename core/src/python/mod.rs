@@ -8,6 +8,7 @@ mod groups;
 mod moments;
 mod series;
 mod summaries;
+mod text;
 mod transforms;
 
 use pyo3::prelude::*;
@@ -32,6 +33,8 @@ mod _core {
     use super::summaries::{
         combine, count, quantiles, query, select, slide, sort, summarise, tally,
     };
+    #[pymodule_export]
+    use super::text::{checksum, json_fields};
     #[pymodule_export]
     use super::transforms::{deciding_ranks, edges, knots, levels, search};
 

@@ -160,8 +160,8 @@ class Catalog:
             if mixed and (wanted is None or name in wanted):
                 yield (
                     f"Column {name!r} is read as text, and so has no quantiles: its values are "
-                    f"{mixed[0][1]}, in {listing(dict.fromkeys(seen.values()))}. A missing "
-                    "number should be null."
+                    f"{mixed[0][1]}, in {listing(dict.fromkeys(seen.values()))}. If a text "
+                    "stands for a missing value, name it, as in na_values=['-']."
                 )
         if self.gapped:
             yield (

@@ -24,7 +24,7 @@ _OF_ANNDATA = ("layer", "obsm", "feature_names")
 _OPTIONS = {
     "parquet": (),
     "csv": CSV_OPTIONS,
-    "jsonl": ("encoding", "compression"),
+    "jsonl": ("encoding", "compression", "na_values"),
     "h5ad": _OF_ANNDATA,
     "zarr": _OF_ANNDATA,
     "scdl": ("feature_names",),

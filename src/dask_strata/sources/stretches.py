@@ -1,13 +1,13 @@
 """One scan cuts a text file into stretches of whole lines. Its spans are ranges of those."""
 
 import os
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 
+from dask_strata import _core
 from dask_strata.columns.widening import ColumnType
 from dask_strata.sources import copies, text
 from dask_strata.sources.files import File
@@ -75,7 +75,7 @@ class TextSpan(Span):
             sizes, start = [stretch.n_bytes for stretch in self.stretches], self.start
             parts = read(self.file, self.options, start, sizes)
             for stretch, columns in zip(self.stretches, found, strict=True):
-                if zlib.crc32(data := next(parts, b"")) != stretch.checksum:
+                if _core.checksum(data := next(parts, b"")) != stretch.checksum:
                     raise self.file.changed()
                 if lacking := [name for name in names if name not in columns]:
                     columns |= self._parsed(data, start, stretch.n_rows, lacking)

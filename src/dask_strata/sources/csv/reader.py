@@ -3,7 +3,6 @@
 Where there is room, the scan keeps the values that it has parsed, and the first read takes them.
 """
 
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from dask_strata import _core
 from dask_strata.errors import InvalidValueError
 from dask_strata.sources.csv import scan, values
 from dask_strata.sources.csv.inference import Evidence
@@ -118,7 +118,7 @@ def _scanned(
     shares: list[Future[None]] = []
     with ThreadPoolExecutor(n_threads, "strata-csv") as pool:
         for data, cells, has_gaps in scan.blocks(file, options, layout, size, pool, n_threads):
-            stretch = Stretch(len(cells), len(data), zlib.crc32(data), Kept(), has_gaps)
+            stretch = Stretch(len(cells), len(data), _core.checksum(data), Kept(), has_gaps)
             # A column is typed in the order of its rows.
             for share in shares:
                 share.result()

@@ -1,192 +1,141 @@
-"""From lines of JSON to columns.
+"""From lines of JSON to columns. `core/src/json.rs` gives the values of each field."""
 
-Arrow parses them, but only into types that it is given: left to infer, it would turn text into
-times, and allocate without limit. What it refuses is cut into shorter parts, down to a few lines.
-Python's parser takes those, and finds a new field, a value of another kind, or the broken line.
-"""
-
-import codecs
-import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.json
 
+from dask_strata import _core
+from dask_strata.columns.ragged import Ints
 from dask_strata.columns.widening import TEXT
-from dask_strata.sources.jsonl.shapes import DEEPEST, MOST_FIELDS, Path, Shape
+from dask_strata.sources.csv.options import CsvOptions
+from dask_strata.sources.jsonl.shapes import OBJECT, Path, Shape, kinds_of
 
-FEW_LINES, _N_PARTS = 2**13, 6
-#: Arrow stores each field of each line, even where most lines lack it.
-MOST_CELLS = 2**22
-_OPENS_AN_OBJECT, _LINE_END = re.compile(rb"\s*\{"), re.compile(rb"[\r\n]|\Z")
-_DECODER = json.JSONDecoder()
-TOO_DEEP = f"values that are nested over {DEEPEST} levels deep"
+DEEPEST, MOST_FIELDS = 64, 10_000
 TOO_WIDE = f"over {MOST_FIELDS:,} fields"
-#: By path, some columns of some lines.
-Columns = dict[Path, pa.ChunkedArray]
+_CAUSES = {
+    "broken": "broken JSON ({})",
+    "no object": "something that is no JSON object",
+    "deep": f"values that are nested over {DEEPEST} levels deep",
+    "wide": TOO_WIDE,
+    "rounded": "{1}, which the floats of {0!r} would round,",
+}
+#: An escaped backslash or a whole surrogate pair, or else, in the group, half a pair.
+_SURROGATES = re.compile(rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f][\da-f]{2}))", re.I)
 
 
 class BadLineError(Exception):
     """Its arguments are the line's offset in the file, and what it has."""
 
 
-def in_parts(
-    data: bytes, start: int, quickly: Callable[[bytes], Any], slowly: Callable[[bytes, int], Any]
-) -> Iterator[Any]:
-    """The results for parts of `data`, in order. `quickly` may give None, to refuse a part."""
-    if (found := quickly(data)) is not None:
-        yield found
-    elif len(data) < 2 * FEW_LINES or line_end(data, FEW_LINES) == len(data):
-        yield slowly(data, start)
-    else:
-        at, step = 0, max(len(data) // _N_PARTS, FEW_LINES)
-        if line_end(data, step) == len(data):
-            step = FEW_LINES
-        while at < len(data):
-            end = line_end(data, at + step)
-            yield from in_parts(data[at:end], start + at, quickly, slowly)
-            at = end
+class Field(NamedTuple):
+    """The values that some lines have of one field."""
+
+    kinds: int
+    n_nulls: int
+    #: For each value, which of its parent's values it lies in.
+    places: Ints
+    valid: Any
+    words: Ints
+    text: Any
+    #: The items of its arrays have the name None.
+    inner: dict[str | None, "Field"]
+
+    @property
+    def n_values(self) -> int:
+        return len(self.places) - self.n_nulls
+
+    def shape(self) -> Shape:
+        fields = {name: own.shape() for name, own in self.inner.items() if name is not None}
+        return Shape(self.kinds, fields, self.inner[None].shape() if None in self.inner else None)
+
+    def paths(self, above: Path = (), rows: Ints | None = None) -> Iterator[tuple[Path, "Field"]]:
+        """As `Shape.paths`, with places that are the numbers of lines."""
+        for name, own in self.inner.items():
+            if name is not None:
+                placed = own if rows is None else own._replace(places=rows[own.places])
+                yield (path := (*above, name)), placed
+                yield from own.paths(path, placed.places)
+
+    def column(self, kind: pa.DataType, n_rows: int) -> pa.Array:
+        """Its values at their places, and nulls between them."""
+        values = self._values(kind)
+        if len(values) == n_rows:
+            return values
+        at = np.full(n_rows, -1)
+        at[self.places] = np.arange(len(values))
+        return values.take(pa.array(at, mask=at < 0))
+
+    def _values(self, kind: pa.DataType) -> pa.Array:
+        n, buffers, children = len(self.places), [self.valid, self.words], None
+        if not self.kinds or kind == pa.null():
+            return pa.nulls(n, kind)
+        if kind == TEXT:
+            buffers.append(self.text)
+        elif kind == pa.bool_():
+            buffers[1] = np.packbits(self.words, bitorder="little")
+        elif pa.types.is_struct(kind):
+            buffers, children = buffers[:1], [self.inner[f.name].column(f.type, n) for f in kind]
+        elif pa.types.is_list(kind):
+            items = self.inner[None]
+            buffers[1] = np.searchsorted(items.places, np.arange(n + 1)).astype(np.int32)
+            children = [items._values(kind.value_type)]
+        valid, *rest = map(pa.py_buffer, buffers)
+        buffers = [valid if self.n_nulls else None, *rest]
+        return pa.Array.from_buffers(kind, n, buffers, self.n_nulls, children=children)
 
 
-def line_end(data: bytes, offset: int) -> int:
-    found = _LINE_END.search(data, offset)
-    assert found
-    return found.end()
-
-
-def by_arrow(data: bytes, fields: pa.DataType, others: str) -> pa.Table | None:
-    """None if some line does not fit. `others` is "error" or "ignore", for further fields."""
-    if not _OPENS_AN_OBJECT.match(data):
-        return None
+def lines_of(data: bytes, start: int, options: CsvOptions, wanted: Any = None) -> Field:
+    """The lines' objects, with all their fields, or with those that `wanted` lists."""
+    missing = options.na_values, options.missing_numbers
     try:
-        return pyarrow.json.read_json(
-            pa.BufferReader(data),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-            pyarrow.json.ParseOptions(pa.schema(fields), unexpected_field_behavior=others),
-        )
-    except pa.ArrowInvalid:
-        return None
+        found = _core.json_fields(data, wanted, (DEEPEST, MOST_FIELDS), missing)
+    except ValueError as error:
+        offset, cause, *details = error.args
+        if cause == "broken":
+            mended = _SURROGATES.sub(lambda own: rb"\ufffd" if own[1] else own[0], data)
+            if mended != data:
+                return lines_of(mended, start, options, wanted)
+        elif cause == "rounded":
+            details[0] = ".".join(_path_of(details[0], wanted))
+        raise BadLineError(start + offset, _CAUSES[cause].format(*details)) from None
+    fields = [Field(*own[2:], {}) for own in found]
+    for (parent, name, *_), field in zip(found[1:], fields[1:], strict=True):
+        fields[parent].inner[name] = field
+    return fields[0]
 
 
-def columns_in(table: pa.Table, paths: Mapping[Path, Any]) -> Columns:
-    """Those of the `paths` that the table has."""
-    found: Columns = {}
-    level: list[tuple[Path, Any]] = []
-    level += zip(((name,) for name in table.column_names), table.columns, strict=True)
-    for path, values in level:
-        if path in paths:
-            found[path] = values
-        elif pa.types.is_struct(values.type):
-            level += zip(((*path, f.name) for f in values.type), values.flatten(), strict=True)
-    return found
+def _path_of(number: int, wanted: Any) -> Path:
+    if not number:
+        return ()
+    parent, name, _ = wanted[number - 1]
+    return _path_of(parent, wanted) + (() if name is None else (name,))
 
 
-def by_python(data: bytes, start: int) -> tuple[list[Any], list[int]]:
-    """The lines' objects, and the offset of each."""
-    rows, offsets = [], []
-    for line in data.splitlines(keepends=True):
-        # Files that were joined end to end keep their marks, and may share a line.
-        text = line.removeprefix(codecs.BOM_UTF8).decode().strip()
-        while text:
-            try:
-                row, end = _DECODER.raw_decode(text)
-            except RecursionError:
-                raise BadLineError(start, TOO_DEEP) from None
-            except ValueError as error:
-                cause = getattr(error, "msg", str(error)).removesuffix(" at")
-                raise BadLineError(start, f"broken JSON ({cause[:80]})") from None
-            if type(row) is not dict:
-                raise BadLineError(start, "something that is no JSON object")
-            rows.append(row)
-            offsets.append(start)
-            text = text[end:].lstrip().removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}")
-        start += len(line)
-    return rows, offsets
-
-
-def learnt(shape: Shape, rows: Sequence[Any], offsets: Sequence[int]) -> Shape:
-    """`shape` with that of these rows."""
-    try:
-        if (wider := shape + Shape.of(rows)).width <= MOST_FIELDS:
-            return wider
-        cause = TOO_WIDE
-    except (RecursionError, OverflowError) as error:
-        cause = TOO_DEEP if isinstance(error, RecursionError) else TOO_WIDE
-    if (half := len(rows) // 2) == 0:
-        raise BadLineError(offsets[0], cause)
-    return learnt(learnt(shape, rows[:half], offsets[:half]), rows[half:], offsets[half:])
-
-
-def column_of(rows: Sequence[Any], path: Path, kind: pa.DataType) -> pa.ChunkedArray:
-    values = values_at(rows, path)
-    with suppress(pa.ArrowException, UnicodeError, OverflowError):
-        return pa.chunked_array([pa.array(values, kind)])
-    return pa.chunked_array([pa.array([_fitted(value, kind) for value in values], kind)])
-
-
-def values_at(values: Sequence[Any], path: Path) -> Sequence[Any]:
-    for name in path:
-        values = [own.get(name) if type(own) is dict else None for own in values]
-    return values
-
-
-def _fitted(value: Any, kind: pa.DataType) -> Any:
-    if value is None or kind == pa.null():
-        return None
-    if kind == TEXT:
-        text = value if type(value) is str else json.dumps(value, ensure_ascii=False)
-        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    if pa.types.is_struct(kind):
-        return {field.name: _fitted(value.get(field.name), field.type) for field in kind}
-    if pa.types.is_list(kind):
-        return [_fitted(item, kind.value_type) for item in value]
-    return float(value) if kind == pa.float64() else value
-
-
-def may_be_rounded(values: pa.ChunkedArray) -> bool:
-    """Whether these are floats, of which some may have been integers that they do not equal."""
-    if values.type != pa.float64():
-        return False
-    least, most = pc.min_max(values).as_py().values()
-    return least is not None and bool(max(-least, most) >= 2**53)
-
-
-def parsed(data: bytes, start: int, wanted: Mapping[Path, pa.DataType]) -> Columns:
+def parsed(
+    data: bytes, start: int, options: CsvOptions, columns: Mapping[Path, pa.DataType]
+) -> dict[Path, pa.ChunkedArray]:
     """Some columns of lines that were scanned. None of them may lie within another."""
-    fields = _struct_of(wanted)
+    numbers: dict[tuple[str | None, ...], int] = {(): 0}
+    wanted: list[tuple[int, str | None, int]] = []
 
-    def quickly(part: bytes) -> Columns | None:
-        table = by_arrow(part, fields, "ignore")
-        found = None if table is None else columns_in(table, wanted)
-        return None if not found or any(map(may_be_rounded, found.values())) else found
+    def want(path: tuple[str | None, ...], kind: pa.DataType | None) -> None:
+        if path[:-1] not in numbers:
+            want(path[:-1], None)
+        wanted.append((numbers[path[:-1]], path[-1], OBJECT if kind is None else kinds_of(kind)))
+        numbers[path] = len(wanted)
+        if isinstance(kind, pa.ListType):
+            want((*path, None), kind.value_type)
+        for field in kind if isinstance(kind, pa.StructType) else ():
+            want((*path, field.name), field.type)
 
-    def slowly(part: bytes, at: int) -> Columns:
-        rows, offsets = by_python(part, at)
-        found = {path: column_of(rows, path, kind) for path, kind in wanted.items()}
-        for path in (path for path, values in found.items() if may_be_rounded(values)):
-            for value, offset in zip(values_at(rows, path), offsets, strict=True):
-                if type(value) is int and float(value) != value:
-                    name = ".".join(path)
-                    raise BadLineError(
-                        offset, f"{value}, which the floats of {name!r} would round,"
-                    )
-        return found
-
-    parts = list(in_parts(data, start, quickly, slowly))
+    for path, kind in columns.items():
+        want(path, kind)
+    lines = lines_of(data, start, options, wanted)
     return {
-        path: pa.chunked_array([chunk for part in parts for chunk in part[path].chunks], kind)
-        for path, kind in wanted.items()
+        path: pa.chunked_array([field.column(columns[path], lines.n_values)])
+        for path, field in lines.paths()
+        if path in columns
     }
-
-
-def _struct_of(wanted: Mapping[Path, pa.DataType]) -> pa.DataType:
-    if () in wanted:
-        return wanted[()]
-    inner: dict[str, dict[Path, pa.DataType]] = {}
-    for path, kind in wanted.items():
-        inner.setdefault(path[0], {})[path[1:]] = kind
-    return pa.struct([(name, _struct_of(own)) for name, own in inner.items()])

@@ -1,7 +1,6 @@
 """JSON Lines: one scan finds the fields and their types, and keeps what it has parsed."""
 
 import codecs
-import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,26 +10,32 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from dask_strata.columns.widening import ColumnType
+from dask_strata import _core
+from dask_strata.columns.widening import ColumnType, widened
 from dask_strata.errors import InvalidValueError
 from dask_strata.sources import kinds, text
+from dask_strata.sources.csv.options import CsvOptions
 from dask_strata.sources.files import File
 from dask_strata.sources.jsonl import parsing
 from dask_strata.sources.jsonl.kept import KeptTables
-from dask_strata.sources.jsonl.parsing import BadLineError, Columns
-from dask_strata.sources.jsonl.shapes import MOST_FIELDS, Path, Shape
+from dask_strata.sources.jsonl.parsing import MOST_FIELDS, BadLineError, Field
+from dask_strata.sources.jsonl.shapes import FLOAT, LONG, OBJECT, Path, Shape
 from dask_strata.sources.runs import FileRun, table_run
 from dask_strata.sources.stretches import Stretch, TextSpan, n_threads_for, span_size, spans_of
 
 #: The bytes parsed at once. Each column costs some calls, so wide lines take more.
 _SHORTEST, _A_FIELD, _LONGEST = 2 * 2**20, 2**15, 8 * 2**20
 #: Text that takes more bytes a row is a message, which is seldom read, and so is not kept.
-_LONGEST_KEPT = 56
+_LONGEST_KEPT = 48
+#: A kept column has a cell for each line, even where most lines lack the field.
+_MOST_CELLS = 2**22
+_FEW_LINES = 2**13
 _CONVERT = "Write one object on each line, as `jq -c` does, or load it and pass the frame."
 
 
 @dataclass(frozen=True)
 class Lines(TextSpan):
+    options: CsvOptions
     paths: Mapping[str, Path]
     kept: KeptTables
 
@@ -39,12 +44,10 @@ class Lines(TextSpan):
         for name in names:
             kind = self.columns[name].type
             if name in held:
-                with suppress(pa.ArrowInvalid):
-                    values = pa.chunked_array([held[name]])
-                    if (values.type, kind) == (pa.int64(), pa.float64()):
-                        values = values.cast(kind)
-                    if values.type == kind and not parsing.may_be_rounded(values):
-                        found[name] = values
+                if (own := held[name].type) == kind or (own, kind) == (pa.int64(), pa.float64()):
+                    # Parsing again finds the line of an integer that would be rounded.
+                    with suppress(pa.ArrowInvalid):
+                        found[name] = widened(pa.chunked_array([held[name]]), kind)
             elif name not in left_out or kind == pa.null():
                 found[name] = pa.chunked_array([pa.nulls(stretch.n_rows, kind)])
         return found
@@ -55,39 +58,34 @@ class Lines(TextSpan):
         wanted = {self.paths[name]: self.columns[name].type for name in names}
         outer = {path[:n] for path in wanted for n in range(1, len(path))} & wanted.keys()
         inner = {path: kind for path, kind in wanted.items() if path not in outer}
-        found: Columns = {}
+        found: dict[Path, pa.ChunkedArray] = {}
         with _naming_lines(self.file, self.options):
             for group in (inner, *({path: wanted[path]} for path in outer)):
-                found |= parsing.parsed(data, start, group)
+                found |= parsing.parsed(data, start, self.options, group)
         return {name: found[self.paths[name]] for name in names}
-
-
-class _Part(NamedTuple):
-    n_rows: int
-    columns: Columns
-    #: Where nearly all cells would be empty, it has only the columns of its first row.
-    is_whole: bool = True
 
 
 class _Scanned(NamedTuple):
     stretch: Stretch
-    #: With all that was known before it.
     shape: Shape
     #: The fields that have a value in each of its rows.
     full: set[Path]
 
 
 def read_runs(
-    file: File, partition_size: int, options: text.TextOptions, kept: KeptTables
+    file: File, partition_size: int, options: CsvOptions, kept: KeptTables
 ) -> list[FileRun]:
     most, stretches = span_size(file, options, partition_size), []
     n_rows, full = 0, set[Path]()
     with _naming_lines(file, options):
         start, shape = _head(file, options)
-        for found in _scanned(file, options, start, shape, most, kept):
+        size = min(most, _LONGEST, max(_SHORTEST, _A_FIELD * shape.width))
+        for found in _scanned(file, options, start, size, kept):
             stretches.append(found.stretch)
+            if (shape := shape + found.shape).width > MOST_FIELDS:
+                raise BadLineError(start, parsing.TOO_WIDE)
             if found.stretch.n_rows:
-                shape, full = found.shape, full & found.full if n_rows else found.full
+                full = full & found.full if n_rows else found.full
                 n_rows += found.stretch.n_rows
     paths, columns = dict[str, Path](), dict[str, ColumnType]()
     for path, own in shape.paths():
@@ -101,10 +99,10 @@ def read_runs(
     return [table_run(file, columns, spans)]
 
 
-def _head(file: File, options: text.TextOptions) -> tuple[int, Shape]:
+def _head(file: File, options: CsvOptions) -> tuple[int, Shape]:
     """The offset of the first line, and the shape of the first few."""
     try:
-        first = next(_stretches(file, options, 0, parsing.FEW_LINES), b"")
+        first = next(_stretches(file, options, 0, _FEW_LINES), b"")
     except BadLineError:
         # An array is often one line, of any length.
         if not (first := next(text.chunks(file, options, 0, [80]))).lstrip().startswith(b"["):
@@ -120,7 +118,7 @@ def _head(file: File, options: text.TextOptions) -> tuple[int, Shape]:
         )
     if top and top.splitlines()[0].rstrip() == b"{":
         raise InvalidValueError(f"{file.name} is pretty-printed JSON, not JSON Lines. {_CONVERT}")
-    return start, parsing.learnt(Shape(), *parsing.by_python(first[start:], start))
+    return start, parsing.lines_of(first[start:], start, options).shape()
 
 
 def _refuse_document(file: File, shape: Shape) -> None:
@@ -133,7 +131,7 @@ def _refuse_document(file: File, shape: Shape) -> None:
         )
 
 
-def _stretches(file: File, options: text.TextOptions, start: int, size: int) -> Iterator[bytes]:
+def _stretches(file: File, options: CsvOptions, start: int, size: int) -> Iterator[bytes]:
     def too_long(offset: int) -> Exception:
         return BadLineError(offset, f"a line of over {text.LONGEST_RECORD >> 20} MiB")
 
@@ -141,92 +139,46 @@ def _stretches(file: File, options: text.TextOptions, start: int, size: int) -> 
 
 
 def _scanned(
-    file: File, options: text.TextOptions, start: int, shape: Shape, most: int, kept: KeptTables
+    file: File, options: CsvOptions, start: int, size: int, kept: KeptTables
 ) -> Iterator[_Scanned]:
-    """Each stretch is tried in the shape of those that were done when it was read."""
-    size = min(most, _LONGEST, max(_SHORTEST, _A_FIELD * shape.width))
-    n_threads = n_threads_for(size)
-    coming: deque[tuple[int, Future[_Scanned]]] = deque()
-
-    def done(n_left: int) -> Iterator[_Scanned]:
-        nonlocal shape
-        while len(coming) > n_left:
-            offset, future = coming.popleft()
-            if (shape := shape + future.result().shape).width > MOST_FIELDS:
-                raise BadLineError(offset, parsing.TOO_WIDE)
-            yield future.result()._replace(shape=shape)
-
+    n_threads, coming = n_threads_for(size), deque[Future[_Scanned]]()
     with ThreadPoolExecutor(n_threads, "strata-jsonl") as pool:
         for data in _stretches(file, options, start, size):
-            coming.append((start, pool.submit(_scan, data, start, shape, kept)))
+            coming.append(pool.submit(_scan, data, start, options, kept))
             start += len(data)
-            yield from done(n_threads)
-        yield from done(0)
+            if len(coming) > n_threads:
+                yield coming.popleft().result()
+        yield from (future.result() for future in coming)
 
 
-def _scan(data: bytes, start: int, shape: Shape, kept: KeptTables) -> _Scanned:
-    def quickly(part: bytes) -> _Part | None:
-        nonlocal shape
-        if (found := as_usual(part)) is not None or len(part) < 8 * parsing.FEW_LINES:
-            return found
-        # A change that lasts shows in the last lines, which saves the search for its first.
-        before, last = shape.usual_type, parsing.line_end(part, len(part) - parsing.FEW_LINES)
-        with suppress(BadLineError):
-            shape = parsing.learnt(shape, *parsing.by_python(part[last:], 0))
-        return None if shape.usual_type == before else as_usual(part)
-
-    def as_usual(part: bytes) -> _Part | None:
-        most_rows = parsing.MOST_CELLS // (shape.width + 1)
-        if len(part) > 16 * most_rows and part.count(b"\n") > most_rows:
-            return None
-        table = parsing.by_arrow(part, shape.usual_type, "error") if shape.kinds else None
-        return None if table is None else _Part(len(table), parsing.columns_in(table, shape.plain))
-
-    def slowly(part: bytes, at: int) -> _Part:
-        nonlocal shape
-        rows, offsets = parsing.by_python(part, at)
-        shape = parsing.learnt(shape, rows, offsets)
-        is_whole = len(rows) * shape.width <= 16 * len(part)
-        columns = {
-            path: parsing.column_of(rows, path, kind)
-            for path, kind in shape.plain.items()
-            if is_whole or parsing.values_at(rows[:1], path) != [None]
-        }
-        return _Part(len(rows), columns, is_whole)
-
-    n_rows, full, parts, keeps = 0, set[Path](), list[_Part](), bool(kept)
-    for part in parsing.in_parts(data, start, quickly, slowly):
-        if part.n_rows:
-            filled = {path for path, values in part.columns.items() if not values.null_count}
-            n_rows, full = n_rows + part.n_rows, full & filled if n_rows else filled
-            keeps &= part.is_whole and n_rows * shape.width <= parsing.MOST_CELLS
-            parts += [part] if keeps else []
-    place = _keep(parts, shape, kept) if parts and keeps else None
-    return _Scanned(Stretch(n_rows, len(data), zlib.crc32(data), place), shape, full)
+def _scan(data: bytes, start: int, options: CsvOptions, kept: KeptTables) -> _Scanned:
+    lines = parsing.lines_of(data, start, options)
+    n_rows, shape, place = lines.n_values, lines.shape(), None
+    fields = {path: own for path, own in lines.paths() if own.n_values}
+    if kept and 0 < n_rows * len(fields) <= _MOST_CELLS:
+        place = _keep(fields, shape, n_rows, kept)
+    full = {path for path, own in fields.items() if own.n_values == n_rows}
+    return _Scanned(Stretch(n_rows, len(data), _core.checksum(data), place), shape, full)
 
 
-def _keep(parts: Sequence[_Part], shape: Shape, kept: KeptTables) -> int | None:
+def _keep(fields: Mapping[Path, Field], shape: Shape, n_rows: int, kept: KeptTables) -> int | None:
     """A field that is neither in the table nor named as left out is missing in all these rows."""
-    columns, missing = {}, set()
-    for path, kind in shape.plain.items():
-        if all(path not in own or own[path].null_count == n for n, own, _ in parts):
-            missing.add(path)
+    columns, left_out = {}, []
+    for path, own in shape.paths():
+        if (field := fields.get(path)) is None:
             continue
-        with suppress(pa.ArrowInvalid):  # An integer may be too large for the floats after it.
-            chunks = [
-                chunk if chunk.type == kind else chunk.cast(kind)
-                for n, own, _ in parts
-                for chunk in (own[path].chunks if path in own else [pa.nulls(n, kind)])
-            ]
-            values = chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)
-            if values.get_total_buffer_size() <= _LONGEST_KEPT * len(values):
-                columns[".".join(path)] = values
-    names = (".".join(path) for path, _ in shape.paths() if path not in missing)
-    return kept.add(columns, [name for name in names if name not in columns])
+        is_plain = (
+            own.kinds < OBJECT and not own.mixed and len(field.text) <= _LONGEST_KEPT * n_rows
+        )
+        if is_plain and not (own.kinds & LONG and own.kinds & FLOAT):
+            columns[".".join(path)] = field.column(own.type, n_rows)
+        else:
+            left_out.append(".".join(path))
+    return kept.add(columns, left_out)
 
 
 @contextmanager
-def _naming_lines(file: File, options: text.TextOptions) -> Iterator[None]:
+def _naming_lines(file: File, options: CsvOptions) -> Iterator[None]:
     try:
         yield
     except BadLineError as error:
