@@ -208,7 +208,7 @@ def choose_recipe(
         averaged=large_weights <= _MOST_AVERAGED_WEIGHTS,
         matrix_rate=0.02 if architecture.depth > 2 else 0.03,
         class_rate=0.04 if architecture.plane else 0.02 if many_classes else 0.01,
-        dropout=0.04 if tabular and not gpu else 0.0,
+        dropout=0.04 if (tabular or architecture.plane) and not gpu else 0.0,
         most_members=most_members,
         vector_dropout=_vector_dropout(shape, n_rows),
     )
