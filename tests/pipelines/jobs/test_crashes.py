@@ -76,7 +76,7 @@ def test_a_run_killed_after_training_leaves_no_model(nights):
 def test_a_run_that_fails_clears_up_after_itself(nights, fault, code):
     assert crashes.exit_code(again(), *fault) == code
     assert results("out") == nights[0]
-    assert os.listdir("out/versions") == os.listdir("old/versions")
+    assert set(os.listdir("out/versions")) == set(os.listdir("old/versions"))
     assert_a_rerun_is_clean(nights[1])
 
 
