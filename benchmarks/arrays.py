@@ -33,7 +33,7 @@ Q = [0.1, 0.5, 0.9]
 #: The size of the peers' tiles, which are made by hand.
 TILE_VALUES = 2**23
 PATIENCE = 1.2
-WORKERS, WORKER_BYTES = 2, 2**30
+WORKERS, WORKER_BYTES = 2, 2**29
 
 
 class Grid(NamedTuple):

@@ -1,6 +1,6 @@
 """The graph of quantiles along an array's axes. Its result is quantiles by groups by cells.
 
-Dask rechunks the array to tiles that hold whole series, and a task selects from each. Two things
+The array is rechunked to tiles that hold whole series, and a task selects from each. Two things
 need several graphs, one after another: a series too long for a task goes by passes, and without a
 cluster, which would spill, data too large for memory is read once for each band of its cells. So
 that the result stays lazy, those graphs are run by the tasks of the result.
@@ -107,11 +107,13 @@ def _by_tiles(array: Any, weights: Any, question: Question) -> Any:
         # Dask first joins chunks up to this limit, and holds several of them and their copies.
         array = array.rechunk(whole, block_size_limit=most // 2)
     else:
-        # The kernels read a tile in pieces, which saves joining them. A cluster sends them anyway.
+        # In one process nothing need move, since the kernels read a tile as views of its blocks.
         tile_step = math.prod(map(max, whole)) / array.shape[first] * array.dtype.itemsize
         block_step = math.prod(map(max, given)) / max(given[first]) * array.dtype.itemsize
         steps = arrays.merged(given[first], min(_PIECE_BYTES / tile_step, most / block_step))
-        array = array.rechunk({first: steps}).rechunk((*whole[:first], steps, *whole[first + 1 :]))
+        array = array.rechunk({first: steps})
+        array = arrays.cut(array, _with_cells(question, cells, array.chunks))
+        array = array.rechunk(dict.fromkeys(question.axes[1:], -1))
     below = [array]
     if weights is not None:
         own = (each if size > 1 else (1,) for each, size in zip(whole, weights.shape, strict=True))

@@ -31,8 +31,9 @@ struct Row<K, const L: usize>([K; L]);
 
 /// An array of outer cells by steps by inner cells, as `columns/series.py` lays it out.
 pub struct Series<'a, K> {
-    /// The values' bits, cut along the steps.
-    pub pieces: Vec<&'a [K]>,
+    /// The values' bits, cut along the steps. With each piece come its number of steps, and how far
+    /// apart those and its outer cells lie.
+    pub pieces: Vec<(&'a [K], [usize; 3])>,
     pub family: Family,
     pub outer: usize,
     pub inner: usize,
@@ -61,9 +62,8 @@ impl<K: Key> Series<'_, K> {
         }
         // Each step's values, and how far apart its outer cells lie in them.
         let mut homes = Vec::new();
-        for piece in &self.pieces {
-            let starts = (0..piece.len() / n_cells).map(|step| step * self.inner);
-            homes.extend(starts.map(|start| (&piece[start..], piece.len() / self.outer)));
+        for &(values, [n_steps, stride, apart]) in &self.pieces {
+            homes.extend((0..n_steps).map(|step| (&values[step * stride..], apart)));
         }
         let steps: Vec<_> = self.steps.iter().map(|&step| homes[step as usize]).collect();
         let longest = (0..n_groups).map(|group| run(self.offsets, group).len()).fold(1, usize::max);

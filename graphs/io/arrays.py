@@ -4,6 +4,7 @@ import math
 import uuid
 from collections.abc import Iterator, Sequence
 from itertools import pairwise, product
+from operator import getitem
 from typing import Any
 
 import dask
@@ -70,6 +71,23 @@ def in_chunks(array: Any, chunks: Chunks) -> Any:
     name = f"array-{uuid.uuid4().hex}"
     tasks = {(name, *at): DataNode((name, *at), array[(*own, ...)]) for at, own in blocks(chunks)}
     return array_of(name, tasks, (), chunks, array, array.dtype)
+
+
+def cut(array: Any, chunks: Chunks) -> Any:
+    """A Dask array in the finer chunks that `split` gave, as views. `rechunk` would copy them."""
+    if chunks == array.chunks:
+        return array
+    homes = []
+    for old, new in zip(array.chunks, chunks, strict=True):
+        firsts, starts = np.cumsum([0, *old[:-1]]), np.cumsum([0, *new[:-1]])
+        at = np.arange(len(old)) if old == new else np.searchsorted(firsts, starts, "right") - 1
+        inside = zip(at.tolist(), (starts - firsts[at]).tolist(), new, strict=True)
+        homes.append([(i, slice(start, start + size)) for i, start, size in inside])
+    name, tasks = f"cut-{tokenize(array, chunks)}", {}
+    for place, home in zip(np.ndindex(*map(len, chunks)), product(*homes), strict=True):
+        block, slices = zip(*home, strict=True)
+        tasks[name, *place] = Task((name, *place), getitem, TaskRef((array.name, *block)), slices)
+    return array_of(name, tasks, [array], chunks, array, array.dtype)
 
 
 def broadcast(array: Any, chunks: Chunks) -> Any:

@@ -16,8 +16,8 @@ _Words = NDArray[np.uint64]
 _Block = tuple[Any, ...]
 #: The offsets, and then the arrays.
 _Segments = tuple[Any, ...]
-#: The pieces' bits, their family, the outer and inner cells, and the groups' offsets and steps.
-_Series = tuple[Sequence[NDArray[Any]], str, int, int, _Ints, _Ints]
+#: The pieces, their family, the outer and inner cells, and the groups' offsets and steps.
+_Series = tuple[Sequence[tuple[Any, ...]], str, int, int, _Ints, _Ints]
 _Precision = tuple[float, int, int]
 _Blame = Callable[[int, Exception | None], NoReturn]
 

@@ -8,7 +8,8 @@ use crate::keys::{Family, Key};
 use crate::lanes::Series;
 
 /// The pieces, their family, the outer and inner cells, and the groups' offsets and steps.
-type SeriesIn<'py, K> = (Vec<In<'py, K>>, Family, usize, usize, In<'py, i64>, In<'py, i64>);
+type SeriesIn<'py, K> =
+    (Vec<(In<'py, K>, [usize; 3])>, Family, usize, usize, In<'py, i64>, In<'py, i64>);
 type Found<'py, K> = PyResult<(Out<'py, u32>, Out<'py, K>)>;
 
 fn select<'py, K: Key + Element, const L: usize>(
@@ -17,7 +18,7 @@ fn select<'py, K: Key + Element, const L: usize>(
     places: &[u32],
     n_ranks: usize,
 ) -> Found<'py, K> {
-    let pieces = pieces.iter().map(|piece| &piece[..]).collect();
+    let pieces = pieces.iter().map(|(values, layout)| (&values[..], *layout)).collect();
     let series = Series { pieces, family, outer, inner, offsets: &offsets, steps: &steps };
     let (counts, found) = released(py, || series.select::<L>(places, n_ranks))?;
     Ok((out(py, counts), out(py, found)))

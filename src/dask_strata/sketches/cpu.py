@@ -84,7 +84,7 @@ class CpuKernels(Kernels):
             return super().select_along(series, ranks_of)
         counts = np.arange(series.longest + 1.0)
         places = (np.ceil(ranks_of(counts)).clip(1, counts.clip(1)) - 1).astype(np.uint32)
-        bits = [to_host(own).ravel().view(f"i{dtype.itemsize}") for own in series.pieces]
+        bits = [_strided(to_host(own)) for own in series.pieces]
         family = "float" if dtype.kind == "f" else "ticks" if series.has_ticks else "whole"
         groups = series.groups or Ragged.single(np.arange(series.longest))
         select = _core.select_narrow if dtype.itemsize == 4 else _core.select_wide
@@ -147,6 +147,21 @@ class CpuKernels(Kernels):
         )
         arrays = tuple(collected[: 1 + (weights is not None)])
         return Slots(Ragged(offsets_of(cuts.lengths + 1), totals), Ragged(offsets, arrays))
+
+
+def _strided(piece: Any) -> tuple[Any, tuple[int, int, int]]:
+    """A piece's bits from first to last; and its steps, their stride and its outer cells'."""
+    size = piece.itemsize
+    if piece.strides[2] != size or any(own < 0 or own % size for own in piece.strides):
+        piece = np.ascontiguousarray(piece)
+    (outer, n_steps, inner), (apart, stride, _) = (
+        piece.shape,
+        (own // size for own in piece.strides),
+    )
+    span = (outer - 1) * apart + (n_steps - 1) * stride + inner
+    # A stride along an axis of length 1 is arbitrary, and is never used.
+    layout = n_steps, abs(stride), abs(apart)
+    return np.lib.stride_tricks.as_strided(piece, (span,), (size,)).view(f"i{size}"), layout
 
 
 def _flat(segments: Ragged) -> tuple[Any, ...]:

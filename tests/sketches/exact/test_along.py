@@ -200,6 +200,23 @@ def test_results_have_numpys_shape_and_type(q, axis):
     assert_array_equal(found, wanted, strict=True)
 
 
+def test_views_of_any_strides():
+    values = np.random.default_rng(0).normal(size=(6, 9, 20, 3))
+    records = np.zeros(values.shape, [("flag", "i1"), ("x", "f8")])
+    records["x"] = values
+    spread = np.broadcast_to(values[:1, :, :, :1], values.shape)
+    for view in (
+        values[::2, 1:, 2:9],
+        values[::-1, ::-1],
+        values[..., ::2],
+        values.T,
+        spread,
+        records["x"],
+    ):
+        for axis in range(4):
+            assert_array_equal(ds.quantile_along(view, Q, axis), np.quantile(view, Q, axis))
+
+
 def test_infinities_and_extremes():
     inf, big = np.inf, np.finfo(float).max
     values = np.array([[1, -inf, inf, -big, -0.0], [inf, 1, inf, big, 0], [np.nan] * 5])

@@ -113,8 +113,11 @@ def _series(pieces: Sequence[Any], weights: Any, question: Question) -> Series:
     order, outer = (*before, *axes, *kept[len(before) :]), math.prod(shape[own] for own in before)
     raw = []
     for own in pieces:
-        type_, values, _ = from_array(own.transpose(order).ravel())
-        raw.append(values.reshape(outer, own.shape[axes[0]] * rest, -1))
+        values = own.transpose(order).reshape(outer, own.shape[axes[0]] * rest, -1)
+        type_ = values.dtype.name
+        if type_ not in ("float32", "float64", "int32", "int64"):
+            type_, values, _ = from_array(values)
+        raw.append(values)
     if groups and rest > 1:
         steps = groups.arrays[0][:, None] * rest + np.arange(rest)
         groups = Ragged(groups.offsets * rest, (steps.ravel(),))
