@@ -32,12 +32,16 @@ class Dropout:
         return self._long[start : start + math.prod(size)].view(size)
 
 
+def dropped_share(rate: float, length: int) -> float:
+    return min(rate, length / _LONG_VECTOR)
+
+
 class VectorDropout:
     """Sets some of the elements of a batch's vectors to their means, without asking the host."""
 
     def __init__(self, lengths: tuple[int, ...], rate: float, device: torch.device) -> None:
         # A vector's last code says how much of it is missing, and stays.
-        rates = np.concatenate([[min(rate, n / _LONG_VECTOR)] * (n - 1) + [0] for n in lengths])
+        rates = np.concatenate([[dropped_share(rate, n)] * (n - 1) + [0] for n in lengths])
         kept = np.random.default_rng(0).random((_VECTOR_MASKS, len(rates)), np.float32) >= rates
         self._masks = torch.tensor(kept / (1 - rates), dtype=torch.float32, device=device)
 

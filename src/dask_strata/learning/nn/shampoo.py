@@ -33,10 +33,10 @@ def is_observed(step: int, device: torch.device) -> bool:
 
 
 class Shampoo:
-    """The optimiser of one matrix, which it changes in place."""
+    """The optimiser of one matrix, which it changes in place. `decay` is relative to `rate`."""
 
-    def __init__(self, weights: Tensor, rate: float) -> None:
-        self._weights = weights
+    def __init__(self, weights: Tensor, rate: float, decay: float = 0.0) -> None:
+        self._weights, self._decay = weights, rate * decay
         self._length = rate * math.sqrt(min(weights.shape))
         self._mean = torch.zeros_like(weights)
         # Whitening a very wide side would cost more than the rest of the step.
@@ -59,6 +59,8 @@ class Shampoo:
                 self._covariances[side].addmm_(rows, rows.T, beta=_MEMORY)
             direction = direction @ whitener if side else whitener @ direction
         length = torch.linalg.vector_norm(direction).clamp(min=1e-20)
+        if self._decay:
+            self._weights.mul_(1 - self._decay * pace)
         self._weights.addcmul_(direction, pace / length, value=-self._length)
 
     def refresh(self) -> None:

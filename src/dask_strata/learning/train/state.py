@@ -15,6 +15,7 @@ from torch import Tensor
 
 from dask_strata.learning.model.snapshot import TRAINING, ClassRange, Snapshot
 from dask_strata.learning.model.warm import WarmStart
+from dask_strata.learning.nn.dropout import dropped_share
 from dask_strata.learning.nn.network import Network, Weights, member_name
 from dask_strata.learning.nn.optimiser import Trained
 from dask_strata.learning.nn.shampoo import Shampoo
@@ -26,6 +27,7 @@ from dask_strata.learning.train.recipe import Recipe
 CLASSES = "classes"
 
 _MOST_DENSE_CODES = 8192
+_VECTOR_DECAY = 0.6
 
 
 class ModelState(ABC):
@@ -142,8 +144,13 @@ class TrainingState(ModelState):
         large = ["sparse"] if network.shape.n_sparse else []
         large += ["categories"] if sum(network.shape.n_codes) > _MOST_DENSE_CODES else []
         self.tables = {name: Trained(self.weights[name]) for name in large}
+        # A vector that needs dropout needs its map held small too.
+        decays = {
+            f"vector{i}.matrix": _VECTOR_DECAY * dropped_share(recipe.vector_dropout, length)
+            for i, length in enumerate(network.shape.vectors)
+        }
         self.matrices = {
-            name: Shampoo(array, recipe.matrix_rate)
+            name: Shampoo(array, recipe.matrix_rate, decays.get(name, 0.0))
             for name, array in self.weights.items()
             if name.endswith("matrix")
         }
