@@ -111,9 +111,10 @@ def _blocks(
     partition: Partition, position: int | None, name: Hashable, length: int
 ) -> Iterator[tuple[Ints, Floats]]:
     """Some of the rows that have a vector, and those vectors. An empty list is a missing one."""
-    cells = None if position is None or not length else _cells(partition, position)
-    step = _VALUES_AT_ONCE // max(length, 1)
-    for start in range(0, 0 if cells is None else len(cells), step):
+    if position is None or not length or (cells := _cells(partition, position)) is None:
+        return
+    step = _VALUES_AT_ONCE // length
+    for start in range(0, len(cells), step):
         if isinstance(cells, pd.Series):
             some = cells.iloc[start : start + step]
             arrays = [

@@ -94,7 +94,10 @@ class Body:
         rows = graph.Add(slots, grid.firsts.numpy())
         x, y = (graph.Gather(graph.Sub(scaled, cells), [i], axis=2) for i in range(2))
         # A corner's share along an axis is the distance from the other side of the cell.
-        across, up = graph.Sub(x, np.float32([1, 0, 1, 0])), graph.Sub(y, np.float32([1, 1, 0, 0]))
+        across, up = (
+            graph.Sub(x, np.array([1, 0, 1, 0], np.float32)),
+            graph.Sub(y, np.float32([1, 1, 0, 0])),
+        )
         shares = graph.Unsqueeze(graph.Abs(graph.Mul(across, up)), axis)
         found = graph.Gather(GAIN * self._weights("corners"), rows, axis=1)
         blended = graph.Reshape(graph.MatMul(shares, found), [0, 0, len(SIDES) * WIDTH])

@@ -55,7 +55,8 @@ class Sample:
         cls, partition: Partition, encoder: Encoder, layout: FeatureLayout, most: int, seed: int
     ) -> Self:
         assert layout.label is not None
-        rows, truth = encoder.encode(partition, replace(layout, weight=None)), None
+        rows = encoder.encode(partition, replace(layout, weight=None))
+        truth: Any
         if encoder.target is None:
             labelled, truth = layout.labels(partition)[0] >= 0, rows.labels
         else:
