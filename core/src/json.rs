@@ -62,7 +62,7 @@ pub struct Field {
 }
 
 impl Field {
-    /// Makes the words floats if any is one, and the offsets of text if that is all there is.
+    /// Makes the words floats if any is one.
     /// Gives the kinds, the number of nulls, and Arrow's bits for the values that are not null.
     pub fn finish(&mut self) -> (u8, usize, Vec<u8>) {
         let seen = self.kinds.iter().fold(0, |all, kind| all | kind);
@@ -70,12 +70,6 @@ impl Field {
             for (word, &kind) in self.words.iter_mut().zip(&self.kinds) {
                 *word = if kind == FLOAT { *word } else { (*word as f64).to_bits() as i64 };
             }
-        } else if seen == TEXT {
-            let mut end = 0;
-            for word in &mut self.words {
-                (*word, end) = (end, end + *word);
-            }
-            self.words.push(end);
         }
         let bits = |eight: &[u8]| eight.iter().rfold(0, |all, &k| all << 1 | u8::from(k != 0));
         let n_nulls = self.kinds.iter().filter(|&&kind| kind == 0).count();

@@ -15,6 +15,7 @@ from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils import check_array
 
 from dask_strata import storage
+from dask_strata.columns import structs
 from dask_strata.device import on_gpu
 from dask_strata.errors import InvalidTypeError, InvalidValueError, UnknownColumnError, listing
 from dask_strata.graphs import recoding as graphs
@@ -176,6 +177,7 @@ class Columnwise(HtmlView, OneToOneFeatureMixin, TransformerMixin, BaseEstimator
             names = seen
         numbers = fitted.get_indexer(names)
         lacking = fitted[~fitted.isin(names)]
+        structs.refuse_hidden(schema, [*lacking, *self._groups.names.difference(names, sort=False)])
         # Files come and go with their columns. In a frame, a lost column is a mistake.
         if len(lacking) == len(fitted) or (len(lacking) and not from_files):
             raise UnknownColumnError(f"The data lacks the fitted column {listing(lacking)}.")

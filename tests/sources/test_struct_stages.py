@@ -117,3 +117,20 @@ def test_a_time_bucket_takes_text_with_mixed_offsets(freq):
     frame.loc[200, "time"] = "yesterday"
     with pytest.raises(ds.StrataError, match="'time' holds the text 'yesterday'"):
         ds.sketch(frame, by=by).compute()
+
+
+@pytest.mark.parametrize("options", [{}, {"by": "s.b", "columns": "x"}])
+def test_a_fitted_field_within_a_whole_struct_is_not_taken_for_missing(options, tmp_path):
+    path = tmp_path / "s.parquet"
+    pd.DataFrame({"s": [{"a": i, "b": "k"} for i in range(4)], "x": range(4)}).to_parquet(path)
+    binner = ds.QuantileBinner(2, **options).fit(path)
+    with pytest.raises(ds.StrataError, match=r"lacks 's\.[ab]', but has 's' whole. Name the"):
+        binner.transform(ds.open_dataset(path, columns=["s", "x"]))
+    with pytest.raises(ds.StrataError, match="dtype_backend='pyarrow'"):
+        binner.transform(pd.read_parquet(path))
+    assert binner.transform(pd.read_parquet(path, dtype_backend="pyarrow")).x.tolist() == [
+        0,
+        0,
+        1,
+        1,
+    ]

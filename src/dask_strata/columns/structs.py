@@ -7,11 +7,12 @@ struct to whoever names it.
 from collections.abc import Collection, Container, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from dask_strata.columns.widening import ColumnType, plain_type
-from dask_strata.errors import InvalidValueError, listing
+from dask_strata.errors import InvalidValueError, UnknownColumnError, listing
 from dask_strata.partition import Schema, name_index
 
 
@@ -72,6 +73,22 @@ def repeated(names: Iterable[Hashable], where: str) -> InvalidValueError:
         f"{listing(names)} names both a column and a field of a struct, or two fields, in {where}. "
         "Rename one of them, or leave the name out with open_dataset(columns=...)."
     )
+
+
+def refuse_hidden(schema: Schema, lacking: Collection[Hashable]) -> None:
+    """Refuse to take for missing those `lacking` columns that lie within one of the schema's."""
+    dotted = {name for name in lacking if isinstance(name, str) and "." in name}
+    for name, dtype in zip(schema.names, schema.dtypes, strict=True) if dotted else ():
+        if dtype == np.dtype(object):
+            hidden = [each for each in dotted if each.startswith(f"{name}.")]
+            advice = "Read it with dtype_backend='pyarrow', since dicts are not looked into"
+        else:
+            hidden = [each for each, _ in fields_of(name, dtype) if each in dotted]
+            advice = "Name the fields in open_dataset(columns=...)"
+        if hidden:
+            raise UnknownColumnError(
+                f"The data lacks {listing(sorted(hidden))}, but has {name!r} whole. {advice}."
+            )
 
 
 def structs_in(schema: Schema) -> dict[Hashable, list[str]]:

@@ -37,7 +37,9 @@ class Field(NamedTuple):
     n_nulls: int
     #: For each value, which of its parent's values it lies in.
     places: Ints
+    #: Arrow's bits for those that are not null.
     valid: Any
+    #: Each integer, boolean, float's bits, or length in `text`.
     words: Ints
     text: Any
     #: The items of its arrays have the name None.
@@ -51,40 +53,48 @@ class Field(NamedTuple):
         fields = {name: own.shape() for name, own in self.inner.items() if name is not None}
         return Shape(self.kinds, fields, self.inner[None].shape() if None in self.inner else None)
 
-    def paths(self, above: Path = (), rows: Ints | None = None) -> Iterator[tuple[Path, "Field"]]:
+    def paths(self, above: Path = ()) -> Iterator[tuple[Path, "Field"]]:
         """As `Shape.paths`, with places that are the numbers of lines."""
         for name, own in self.inner.items():
             if name is not None:
-                placed = own if rows is None else own._replace(places=rows[own.places])
-                yield (path := (*above, name)), placed
-                yield from own.paths(path, placed.places)
+                yield (path := (*above, name)), (placed := self._placed(own) if above else own)
+                yield from placed.paths(path)
 
     def column(self, kind: pa.DataType, n_rows: int) -> pa.Array:
         """Its values at their places, and nulls between them."""
-        values = self._values(kind)
-        if len(values) == n_rows:
-            return values
-        at = np.full(n_rows, -1)
-        at[self.places] = np.arange(len(values))
-        return values.take(pa.array(at, mask=at < 0))
-
-    def _values(self, kind: pa.DataType) -> pa.Array:
-        n, buffers, children = len(self.places), [self.valid, self.words], None
         if not self.kinds or kind == pa.null():
-            return pa.nulls(n, kind)
+            return pa.nulls(n_rows, kind)
+        valid, children, n_nulls = self.valid, None, n_rows - self.n_values
+        if len(self.places) < n_rows:
+            flags = np.unpackbits(valid, count=len(self.places), bitorder="little")
+            valid = np.packbits(self._spread(flags, n_rows), bitorder="little")
         if kind == TEXT:
-            buffers.append(self.text)
+            buffers = [np.append(0, self._spread(self.words, n_rows).cumsum()), self.text]
         elif kind == pa.bool_():
-            buffers[1] = np.packbits(self.words, bitorder="little")
+            buffers = [np.packbits(self._spread(self.words, n_rows), bitorder="little")]
         elif pa.types.is_struct(kind):
-            buffers, children = buffers[:1], [self.inner[f.name].column(f.type, n) for f in kind]
+            fields = [(self._placed(self.inner[own.name]), own.type) for own in kind]
+            buffers, children = [], [own.column(type_, n_rows) for own, type_ in fields]
         elif pa.types.is_list(kind):
-            items = self.inner[None]
-            buffers[1] = np.searchsorted(items.places, np.arange(n + 1)).astype(np.int32)
-            children = [items._values(kind.value_type)]
-        valid, *rest = map(pa.py_buffer, buffers)
-        buffers = [valid if self.n_nulls else None, *rest]
-        return pa.Array.from_buffers(kind, n, buffers, self.n_nulls, children=children)
+            items = self._placed(self.inner[None])
+            buffers = [np.searchsorted(items.places, np.arange(n_rows + 1)).astype(np.int32)]
+            own = items._replace(places=np.arange(n := len(items.places)))
+            children = [own.column(kind.value_type, n)]
+        else:
+            buffers = [self._spread(self.words, n_rows)]
+        wrapped = [pa.py_buffer(valid) if n_nulls else None, *map(pa.py_buffer, buffers)]
+        return pa.Array.from_buffers(kind, n_rows, wrapped, n_nulls, children=children)
+
+    def _spread(self, items: Any, n_rows: int) -> Any:
+        if len(items) == n_rows:
+            return items
+        spread = np.zeros(n_rows, items.dtype)
+        spread[self.places] = items
+        return spread
+
+    def _placed(self, inner: "Field") -> "Field":
+        """One of its `inner` fields, with places that count as its own do."""
+        return inner._replace(places=self.places[inner.places])
 
 
 def lines_of(data: bytes, start: int, options: CsvOptions, wanted: Any = None) -> Field:
