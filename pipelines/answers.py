@@ -117,8 +117,9 @@ class Answers(ABC):
               point cannot be compared with, such as a date with a number.
             - A dict or Series with a threshold for each column, or else for each group. Its labels
               may be those of only some keys, such as a limit for each endpoint at all hours. What
-              has no threshold gives NaN. A Series that matches neither is a list of points, and so
-              is one with pandas' default index, unless that has just the sketch's own labels.
+              has no threshold gives NaN. A Series that matches neither is a list of points. So is
+              one with pandas' default index, unless that has just the sketch's own labels, and one
+              whose index is of numbers and has no name, unless the sketch has all of those.
             - A frame of groups by columns. Without groups, its rows are lists of points.
         """
         summary = self._summary
@@ -127,7 +128,10 @@ class Answers(ABC):
         return summary.labels.numbers(shares, title)
 
     def to_frame(self, q: Any = 0.5, *, method: str = "inverted_cdf") -> pd.DataFrame:
-        """`quantile` in flat columns, as the command writes it: the keys, `q`, and the columns."""
+        """`quantile` in flat columns, as the command writes it: the keys, `q`, and the columns.
+
+        Of two columns with one name, the first gets a `_` after it.
+        """
         return flat_frame(self.quantile(checked_quantiles(q).ravel(), method=method))
 
     @property

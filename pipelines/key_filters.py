@@ -11,7 +11,7 @@ from dask_strata.columns import levels
 from dask_strata.columns.ragged import Ints, indices_of
 from dask_strata.errors import InvalidValueError
 from dask_strata.sketches.groups.extents import extents
-from dask_strata.sketches.groups.periods import Period, ticks_of
+from dask_strata.sketches.groups.periods import Period, ticks_a_day, ticks_of
 from dask_strata.sketches.groups.rollup import key_position
 from dask_strata.sketches.groups.summary import GroupSummary
 from dask_strata.sketches.table import TableSummary
@@ -35,7 +35,7 @@ def filtered(summary: AnySummary, filters: Any) -> AnySummary | GroupSummary:
         key, column = summary.by[at], summary.keys[at].take(groups)
         if key.period is not None and column.null_count < len(column):
             own = [one for one in conditions if one.name == key.name and one.values]
-            sources, column = _trials(key.period, column, own)
+            sources, column = _trials(key.period, column, own, timed=key.timed)
             groups, rows = groups[sources], {name: old.take(sources) for name, old in rows.items()}
         rows[key.name] = column
     by = (summary.by[at] for at in tested)
@@ -49,16 +49,18 @@ def filtered(summary: AnySummary, filters: Any) -> AnySummary | GroupSummary:
 
 
 def _trials(
-    period: Period, labels: pa.Array, conditions: Sequence[Condition]
+    period: Period, labels: pa.Array, conditions: Sequence[Condition], *, timed: bool
 ) -> tuple[Ints, pa.Array]:
     """Each bucket's first time, and those in it that are on or just after a condition's value.
 
-    Before them comes the position of each one's bucket. A missing label stands for itself.
+    Before them comes the position of each one's bucket. A missing label stands for itself. Unless
+    the rows were `timed`, each time is put off to a midnight.
     """
     coded = labels.dictionary_encode()
     first, last = extents(period, coded.dictionary)
     named = [ticks_of(one.neighbours(labels.type)[0].drop_null()) for one in conditions]
-    times = np.unique(np.concatenate([first, *named, *(each + 1 for each in named)]))
+    times = np.concatenate([first, *named, *(each + 1 for each in named)])
+    times = np.unique(times if timed else times + -times % ticks_a_day(labels.type))
     starts = np.append(times.searchsorted(first), len(times))
     lengths = np.append(times.searchsorted(last, "right"), len(times) + 1) - starts
     buckets = coded.indices.fill_null(len(first)).to_numpy()

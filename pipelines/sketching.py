@@ -306,9 +306,10 @@ class Sketch(Answers, HtmlView):
     def filter(self, filters: Any) -> "Sketch":
         """A new sketch of the rows that `open_dataset`'s `filters` would keep. They test only keys.
 
-        A time bucket is kept or dropped whole, so a filter that would cut one is refused. One day
-        is `[("time", ">=", "2026-03-01"), ("time", "<", "2026-03-02")]`, since `==` and `<=` name
-        just its midnight.
+        A time bucket is kept or dropped whole, so a filter that would cut one is refused. If the
+        rows had dates, `("day", "==", "2026-03-01")` cuts none. If they had times of day, that
+        names just a midnight, and the day is `[("time", ">=", "2026-03-01"), ("time", "<",
+        "2026-03-02")]`.
         """
         return Sketch._of(filtered(self._summary, filters))
 
@@ -421,7 +422,8 @@ class Sketch(Answers, HtmlView):
             - `"histogram"`: The middle 99%, and how much lies beyond.
             - `"groups"`: The 5%, 25%, 50%, 75% and 95% quantiles of every group: a box each for up
               to 24, and bands for more. Bands run over time if that is the one key, and otherwise
-              in the order of the medians. It is the default with groups.
+              in the order of the medians. By time and other keys, it is a chart over time, with a
+              line of medians for each of the eight largest series. It is the default with groups.
         """
         from dask_strata.pipelines.views.plots import plot_sketch
 

@@ -55,7 +55,8 @@ def _asked(x: Any, labels: Labels) -> tuple[list[_Asked], Any]:
         return _of_frame(x, labels)
     if isinstance(x, Mapping | pd.Series):
         given = x if isinstance(x, pd.Series) else pd.Series([*x.values()], name_index(x), object)
-        matches = [_columns(given.index, labels)[:, None, None], _groups(given.index, labels)[None]]
+        index, sure = given.index, isinstance(x, Mapping)
+        matches = [_columns(index, labels, sure)[:, None, None], _groups(index, labels, sure)[None]]
         # The most labels decide, so a group may have a column's name.
         chosen = max(matches, key=lambda each: len(np.unique(each[each >= 0])))
         if (chosen >= 0).any():
@@ -73,12 +74,12 @@ def _asked(x: Any, labels: Labels) -> tuple[list[_Asked], Any]:
 
 def _of_frame(x: pd.DataFrame, labels: Labels) -> tuple[list[_Asked], Any]:
     """Without groups, its rows are a list of points for each column."""
-    places = _columns(x.columns, labels, counted=True)
+    places = _columns(x.columns, labels, sure=True)
     if len(places) and (places < 0).all():
         raise _unmatched(x.columns, "no column")
     rows, title = np.arange(len(x))[None], x.index.to_flat_index()
     if labels.groups is not None:
-        rows, title = _groups(x.index, labels, counted=True), None
+        rows, title = _groups(x.index, labels, sure=True), None
         if len(rows) and (rows < 0).all():
             raise _unmatched(x.index, "no group")
     parts, columns = [], np.flatnonzero(places >= 0)
@@ -91,16 +92,16 @@ def _of_frame(x: pd.DataFrame, labels: Labels) -> tuple[list[_Asked], Any]:
 
 def _unmatched(given: pd.Index, what: str) -> InvalidValueError:
     return InvalidValueError(
-        f"The thresholds' labels, {listing(given)}, name {what} of the sketch."
+        f"The thresholds' labels, {listing(given) or 'none'}, name {what} of the sketch."
     )
 
 
-def _columns(given: pd.Index, labels: Labels, *, counted: bool = False) -> Ints:
+def _columns(given: pd.Index, labels: Labels, sure: bool) -> Ints:
     """For each column, its position in `given`, or -1."""
-    return _places([given.to_flat_index()], [labels.names.to_flat_index()], [slice(None)], counted)
+    return _places([given.to_flat_index()], [labels.names.to_flat_index()], [slice(None)], sure)
 
 
-def _groups(given: pd.Index, labels: Labels, *, counted: bool = False) -> Ints:
+def _groups(given: pd.Index, labels: Labels, sure: bool) -> Ints:
     """Likewise for groups, as a column. `given` may have only some of the keys."""
     groups = labels.groups
     if groups is None:
@@ -114,7 +115,7 @@ def _groups(given: pd.Index, labels: Labels, *, counted: bool = False) -> Ints:
         choices = [list(each) for each in combinations(range(len(names)), given.nlevels)]
     own = [given.get_level_values(i) for i in range(given.nlevels)]
     found = [
-        _places(own, [groups.levels[i] for i in keys], [groups.codes[i] for i in keys], counted)
+        _places(own, [groups.levels[i] for i in keys], [groups.codes[i] for i in keys], sure)
         for keys in choices
     ]
     found = [each for each in found if (each >= 0).any()]
@@ -126,19 +127,17 @@ def _groups(given: pd.Index, labels: Labels, *, counted: bool = False) -> Ints:
     return (found[0] if found else np.full(len(groups), -1))[:, None]
 
 
-def _places(given: list[pd.Index], levels: list[pd.Index], codes: list[Any], counted: bool) -> Ints:
+def _places(given: list[pd.Index], levels: list[pd.Index], codes: list[Any], sure: bool) -> Ints:
     """For each item, which has its `codes` in the `levels`, the row of `given` that equals it.
 
-    pandas' default index is no labels, unless it fits exactly or may be `counted` as such anyway.
+    Unless one is `sure` that they are labels, those of a table's rows are none.
     """
     found = []
     for own, level in zip(given, levels, strict=True):
         blank = np.append(np.flatnonzero(level.isna()), -1)[0]
         at = np.where(own.isna(), blank, level.get_indexer(own))
-        is_default = isinstance(own, pd.RangeIndex) and not counted
-        found.append(
-            at if not is_default or len(own) == len(level) == (at >= 0).sum() else at * 0 - 1
-        )
+        are_rows = not sure and len(given) == 1 and _numbers_rows(own, at, len(level))
+        found.append(np.full_like(at, -1) if are_rows else at)
     rows = np.flatnonzero(np.min(found, axis=0) >= 0)
     known = pd.MultiIndex.from_arrays([at[rows] for at in found])
     if not known.is_unique:
@@ -146,6 +145,13 @@ def _places(given: list[pd.Index], levels: list[pd.Index], codes: list[Any], cou
         raise InvalidValueError(f"There are two thresholds for {listing(label)}.")
     items = [np.arange(len(level))[own] for level, own in zip(levels, codes, strict=True)]
     return np.asarray(np.append(rows, -1)[known.get_indexer(pd.MultiIndex.from_arrays(items))])
+
+
+def _numbers_rows(index: pd.Index, places: Ints, n_labels: int) -> bool:
+    """Whether an index that has these `places` among some labels only meets them by chance."""
+    if isinstance(index, pd.RangeIndex):
+        return not len(index) == n_labels == (places >= 0).sum()
+    return index.name is None and index.dtype.kind in "iuf" and bool((places < 0).any())
 
 
 def _floors(points: pd.Series, type_: str) -> tuple[Keys, Floats]:

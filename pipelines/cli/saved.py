@@ -68,9 +68,11 @@ class Saved:
         if names := split_names(sketch.columns, columns):
             sketch = narrowed(sketch, names)
         keys: list[Any] = split_keys(own, by)
-        if rolling is not None:
+        named = group_keys(keys) if keys else ()
+        bucketed = [key.name for key in (*summary.by, *named) if key.period]
+        if rolling is not None and not any(key.name in bucketed for key in named):
             time = own[time_key(summary)]
-            keys += [time] * (not keys or time not in [key.name for key in group_keys(keys)])
+            keys += [time] * (time not in [key.name for key in named])
         if self.filters:
             sketch = sketch.filter([condition_of(text) for text in self.filters])
         sketch = sketch.rollup(keys)

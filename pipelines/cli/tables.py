@@ -32,6 +32,7 @@ from fsspec.utils import get_protocol, glob_translate
 from dask_strata import atomic
 from dask_strata.errors import InvalidValueError, OccupiedPathError
 from dask_strata.graphs.io.writing import refuse_input
+from dask_strata.sketches.results import distinct_names
 from dask_strata.sources.files import File, listed_folders
 from dask_strata.sources.kinds import may_be_data
 
@@ -62,13 +63,7 @@ class TableFile:
         atomic.check_creatable(posixpath.dirname(path) or ".")
 
     def write(self, frame: pd.DataFrame) -> None:
-        # A column of the data may have the name of one of ours. The last keeps it.
-        names: dict[str, None] = {}
-        for name in map(str, reversed(frame.columns)):
-            while name in names:
-                name += "_"
-            names[name] = None
-        frame = frame.set_axis(list(reversed(names)), axis=1)
+        frame = frame.set_axis(distinct_names([*map(str, frame.columns)]), axis=1)
         content = _csv(frame) if self.path.lower().endswith(".csv") else _parquet(frame)
         self._check_free()
         atomic.write_file(self.path, content)

@@ -1,5 +1,6 @@
 """What is known of each segment, as the series or frame that pandas would give."""
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,9 +81,19 @@ class Labels:
         )  # fmt: skip
 
 
+def distinct_names(given: Sequence[Hashable]) -> list[Hashable]:
+    """A column of the data may have the name of one of ours. The last keeps it."""
+    names: dict[Hashable, None] = {}
+    for name in reversed(given):
+        while name in names:
+            name = f"{name}_"
+        names[name] = None
+    return list(reversed(names))
+
+
 def flat_frame(found: pd.DataFrame) -> pd.DataFrame:
     """The answers for a list of quantiles, with their index as columns: the keys, and then `q`."""
-    names = [*found.index.names[:-1], "q"]
+    names = distinct_names([*found.index.names[:-1], "q", *found.columns])[: found.index.nlevels]
     labels = found.index.set_names(range(len(names))).to_frame(index=False).set_axis(names, axis=1)
     return pd.concat([labels, found.reset_index(drop=True)], axis=1)
 

@@ -65,6 +65,13 @@ def test_a_window_ends_with_each_bucket(logs, by):
         assert other["columns"]["ms"]["mean"] == pytest.approx(values.mean())
 
 
+def test_by_chooses_among_two_time_keys(logs):
+    by = [pd.Grouper(key=name, freq="D") for name in ("time", "due")]
+    ds.sketch(logs.assign(due=logs.time + pd.Timedelta("1h")), by=by).compute().save("two")
+    found = strata_json("describe", "two", "--by", "time", "--rolling", "3D")["groups"]
+    assert found[-1]["columns"]["ms"]["count"] == len(logs)
+
+
 def test_answers_show_their_rank_error(logs):
     ds.sketch(logs[["ms"]], eps=0.05).compute().save("rough")
     found = strata_json("quantile", "rough", "-q", 0.4)

@@ -269,6 +269,65 @@ def test_a_filter_keeps_what_it_keeps_of_the_rows_or_is_refused(by, filters, cut
     assert repr(found) == repr(wanted)
 
 
+@pytest.mark.parametrize("kind", ["date32[pyarrow]", "M8[ns]", "str", "category"])
+def test_a_filter_may_name_a_day_where_the_rows_had_dates(kind, tmp_path):
+    days = pd.Series(pd.date_range("2026-03-02", periods=14).repeat(5))
+    frame = pd.DataFrame({"time": days.astype(kind), "x": range(70)})
+    sketch_of(frame, every("D"), np.random.default_rng(0)).save(tmp_path / "daily")
+    daily, plain = ds.Sketch.load(tmp_path / "daily"), sketch_of(frame, "time")
+    for sign, compare in {"==": days.eq, "!=": days.ne, "<=": days.le, ">": days.gt}.items():
+        for day in ("2026-03-08", "2026-03-08 12:00"):
+            wanted = frame.x[compare(pd.Timestamp(day))].sum()
+            assert daily.filter([("time", sign, day)]).sum["x"].sum() == wanted
+    for weekly in (daily.rollup(every("W")), plain.rollup(every("W"))):
+        assert weekly.filter([("time", "<=", "2026-03-08")]).count["x"].tolist() == [35]
+        with pytest.raises(ValueError, match="would cut"):
+            weekly.filter([("time", "==", "2026-03-08")])
+
+
+def test_one_time_of_day_among_dates_is_not_cut_off(tmp_path):
+    frame = pd.DataFrame({"time": [pd.Timestamp("2026-03-08")] * 100, "x": 1})
+    dated = sketch_of(frame, every("D"))
+    frame.loc[99, "time"] += pd.Timedelta("1s")
+    dated.merge(sketch_of(frame, every("D"), np.random.default_rng(0))).save(tmp_path / "both")
+    both, plain = ds.Sketch.load(tmp_path / "both"), sketch_of(frame, "time")
+    for sketch in (both, both.rollup(every("W")), plain.rollup(every("D")), dated.update(frame)):
+        with pytest.raises(ValueError, match="would cut"):
+            sketch.filter([("time", "<=", "2026-03-08")])
+
+
+def test_buckets_do_not_count_from_a_first_time_that_is_not_known():
+    frame = logs(np.random.default_rng(0), 50, start="2026-03-06 00:20")
+    coarse = every("6h", origin="start")
+    with pytest.raises(ValueError, match="not its earliest time"):
+        sketch_of(frame, every("h")).rollup(coarse)
+    found = sketch_of(frame, every("h", origin="start")).rollup(coarse).count
+    pd.testing.assert_frame_equal(found, sketch_of(frame, coarse).count)
+
+
+@pytest.mark.parametrize("kind", ["M8[ns]", "str"])
+def test_a_filter_does_not_hide_which_key_is_the_time(kind):
+    days = pd.Series(pd.date_range("2026-03-02", periods=3)).astype(kind)
+    frame = pd.DataFrame({"host": ["a", None, None], "time": days, "x": 1})
+    sketch = sketch_of(frame, ["host", "time"])
+    assert sketch.filter([("host", "is", None)]).rolling("2D").count["x"].tolist() == [1, 2]
+    assert sketch.filter([("host", "==", "b")]).rolling("2D").count.empty
+    with pytest.raises(ValueError, match="up to 292 years"):
+        sketch.rolling("99999999999999h")
+
+
+def test_a_series_of_points_is_not_matched_by_the_numbers_of_its_rows():
+    array = np.random.default_rng(0).random((100, 3))
+    sketch, column = ds.sketch(array).compute(), pd.Series(array[:, 0])
+    for points in (column[column > 0.1], sketch.quantile([0, 0.5, 1])[0]):
+        np.testing.assert_allclose(
+            sketch.cdf(points), (array <= points.values[:, None, None]).mean(1)
+        )
+    limits = {2: 1.0, 7: 0.5}
+    for given in (limits, pd.Series(limits).rename_axis("column"), pd.Series(limits).iloc[:1]):
+        np.testing.assert_array_equal(sketch.cdf(given), [np.nan, np.nan, 1])
+
+
 @pytest.mark.parametrize("eps", [0.001, 0.5])
 def test_a_sketch_without_groups_left_answers_everything(kernels, eps, tmp_path):
     by = ["host", every("D")]
@@ -392,6 +451,10 @@ def test_a_flat_frame_has_the_keys_and_q():
     assert sketch.rollup().to_frame(0.75, method="linear").to_dict("list") == {
         "q": [0.75],
         "x": [3.5],
+    }
+    assert sketch_of(pd.DataFrame({"q": [7]}), None).to_frame().to_dict("list") == {
+        "q_": [0.5],
+        "q": [7],
     }
 
 

@@ -18,6 +18,7 @@ from dask_strata.sketches.groups.periods import (
     Period,
     in_zone,
     local_ticks,
+    ticks_a_day,
     ticks_of,
     zone_of,
 )
@@ -40,7 +41,7 @@ def extents(period: Period, labels: pa.Array) -> tuple[Ints, Ints]:
         first = ticks - step * period.label_right + period.closed_right
         return first, np.minimum(first, types.HIGHEST - step + 1) + (step - 1)
     # A bucket of the calendar begins on a day's first tick, or just after it.
-    zone, day = zone_of(labels), DAY.value // unit
+    zone, day = zone_of(labels), ticks_a_day(labels.type)
     shift = period.first_day(zone, unit)[1]
     reach = (SOME_DAY + 2 * to_offset(period.freq) - SOME_DAY).days + 7
     days = np.unique((local_ticks(labels) - shift) // day)
@@ -92,9 +93,9 @@ def checked_window(name: Hashable, period: Period | None, given: Any) -> Any:
         length = _length(window)
     except (TypeError, ValueError, OverflowError):
         window = None
-    if window is None or window.n < 1:
+    if window is None or window.n < 1 or length > types.HIGHEST:
         raise InvalidValueError(
-            f"window must be a length of time, such as '24h' or '7D', not {given!r}."
+            f"window must be a length of up to 292 years, such as '24h' or '7D', not {given!r}."
         )
     if period is None:
         is_whole, hint = length > 0, "Give a fixed length, such as '30D', or roll it up first."

@@ -5,7 +5,7 @@ A missing key is a group. NaN is missing, and -0.0 is 0.0.
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 from uuid import UUID
 
 import numpy as np
@@ -19,7 +19,7 @@ from dask_strata.columns.iso_times import iso_times
 from dask_strata.columns.ragged import Flags, Ints
 from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
 from dask_strata.sketches.backends import kernels_for
-from dask_strata.sketches.groups.periods import Period, check_one_zone
+from dask_strata.sketches.groups.periods import Period, are_dates, check_one_zone
 
 #: One array a key, each with one item a group.
 KeyColumns = Sequence[pa.Array]
@@ -32,6 +32,18 @@ class GroupKey:
     period: Period | None = None
     #: Those of a pandas categorical, whose order the results keep.
     categories: pd.CategoricalDtype | None = None
+    #: Whether a row in its buckets has a time of day. If none has, a filter may name a day.
+    timed: bool = False
+
+    def having(self, array: Any) -> Self:
+        """With what these rows add to `timed`. `column` has accepted them."""
+        if self.period is None or self.timed or array is None:
+            return self
+        values = GroupKey(self.name).column(array, len(array))
+        values = values.dictionary if pa.types.is_dictionary(values.type) else values
+        # The first few nearly always tell, which saves parsing text twice.
+        parts = (own for own in (values[:64], values) if own.null_count < len(own))
+        return replace(self, timed=not all(are_dates(as_times(self.name, own)) for own in parts))
 
     def column(self, array: Any, n_rows: int) -> pa.Array:
         """The key of each row, from its column or None. It may be a dictionary array."""
@@ -114,7 +126,8 @@ def _united_key(a: GroupKey, b: GroupKey) -> GroupKey:
             "buckets count from the first day, also give them one origin, or update one sketch."
         )
     period = a.period if a.period and a.period.start else b.period
-    return replace(a, period=period, categories=a.categories or b.categories)
+    categories = a.categories or b.categories
+    return replace(a, period=period, categories=categories, timed=a.timed or b.timed)
 
 
 class Numbered(NamedTuple):

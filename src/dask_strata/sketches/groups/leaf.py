@@ -41,16 +41,15 @@ class Grouping:
     def ranges(self, partition: Partition, weights: Any, n_ranges: int) -> list[GroupSummary]:
         """The partition's groups in each range. Every one counts all of the partition's rows."""
         names, n_rows = self.names, partition.n_rows
-        columns = [
-            key.column(partition.arrow(len(names) + i), n_rows) for i, key in enumerate(self.by)
-        ]
-        found = group_keys.numbered(columns)
+        keyed = [(key, partition.arrow(len(names) + i)) for i, key in enumerate(self.by)]
+        found = group_keys.numbered([key.column(array, n_rows) for key, array in keyed])
+        by = tuple(key.having(array) for key, array in keyed)
         check_answers(len(found.used), len(names), self.n_quantiles)
         order, bounds = self._by_range(found.keys, n_ranges)
         rows, groups = found.rows[order], found.groups(order)
         values, types_, counts = self._dealt(partition, weights, groups, rows)
         whole = GroupSummary(
-            self.by, [column.take(order) for column in found.keys], names, types_, values, None,
+            by, [column.take(order) for column in found.keys], names, types_, values, None,
             counts, n_rows, self.eps, self.nonzero, leaves=1, weighted=weights is not None,
             rounding=0.0 if weights is None else rounding_of(n_rows, self.eps),
             moments=Moments.empty() if self.moments else None,

@@ -215,6 +215,17 @@ def ticks_of(times: pa.Array) -> Any:
     return times.view(pa.int64()).to_numpy()
 
 
+def ticks_a_day(kind: pa.DataType) -> int:
+    return int(DAY.value) // types.step(f"duration[{kind.unit}]")
+
+
+def are_dates(times: pa.Array) -> bool:
+    """Whether they are dates, or midnights, as pandas keeps dates. With a zone, those of UTC."""
+    if pa.types.is_date(times.type):
+        return True
+    return not (ticks_of(times.drop_null()) % ticks_a_day(times.type)).any()
+
+
 def zone_of(times: pa.Array) -> Any:
     """The zone that results show, or None. Arrow's own rules may be of another release."""
     return times.type.tz and times.type.to_pandas_dtype().tz

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dask_strata.columns.ragged import Ints, Ragged, offsets_of
-from dask_strata.errors import UnknownColumnError, listing
+from dask_strata.errors import InvalidValueError, UnknownColumnError, listing
 from dask_strata.sketches import merging
 from dask_strata.sketches.groups import keys as group_keys
 from dask_strata.sketches.groups.extents import check_nested, extents
@@ -83,10 +83,18 @@ def _coarser(summary: GroupSummary, at: int, wanted: GroupKey) -> tuple[GroupKey
     if key.period is not None:
         firsts = pa.array(extents(key.period, labels)[0], labels.type)
     if period.needs_start(zoned=bool(getattr(labels.type, "tz", None))):
+        if key.period is not None and key.period.origin != period.origin == "start":
+            raise InvalidValueError(
+                "Buckets cannot count from origin='start', since the sketch has only buckets of "
+                f"{key.name!r}, and not its earliest time. Give a time as the origin."
+            )
         period = period.starting(pc.min(firsts).as_py())
-    if key.period is not None:
+    coarse = GroupKey(key.name, period, timed=key.timed)
+    if key.period is None:
+        coarse = coarse.having(labels)
+    else:
         check_nested(key.name, key.period, period, labels)
-    return GroupKey(key.name, period), period.labels(firsts).take(times.indices)
+    return coarse, period.labels(firsts).take(times.indices)
 
 
 def _united(

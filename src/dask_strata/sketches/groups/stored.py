@@ -34,9 +34,8 @@ def pack_keys(
     for i, key in enumerate(keys):
         period = key.period and asdict(key.period)
         ordered = key.categories and bool(key.categories.ordered)
-        by.append(
-            {"name": storage.names_to_json([key.name])[0], "period": period, "ordered": ordered}
-        )
+        [name] = storage.names_to_json([key.name])
+        by.append({"name": name, "period": period, "ordered": ordered, "timed": key.timed})
         if key.categories is not None:
             parts[f"categories_{i}"] = pa.table({"0": pa.array(key.categories.categories)})
     return by, parts
@@ -49,7 +48,8 @@ def unpack_keys(by: list[Mapping[str, Any]], parts: Any) -> tuple[tuple[GroupKey
         if key["ordered"] is not None:
             levels = pd.Index(parts[f"categories_{i}"][0].to_pandas()).rename(None)
             categories = pd.CategoricalDtype(levels, key["ordered"])
-        keys.append(GroupKey(name, key["period"] and Period(**key["period"]), categories))
+        period = key["period"] and Period(**key["period"])
+        keys.append(GroupKey(name, period, categories, key.get("timed", bool(period))))
     return tuple(keys), [column.combine_chunks() for column in parts["groups"].columns]
 
 

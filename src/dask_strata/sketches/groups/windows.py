@@ -33,9 +33,13 @@ def time_key(summary: GroupSummary | TableSummary) -> int:
     """The position of the one key that has time buckets, or else of the one that holds times."""
     found = [at for at, key in enumerate(summary.by) if key.period]
     if isinstance(summary, GroupSummary) and not found:
+        blank_texts: list[int] = []  # A filter may have left nothing by which to tell.
         for at, (key, column) in enumerate(zip(summary.by, summary.keys, strict=True)):
             with suppress(InvalidTypeError):
-                found += [at] if as_times(key.name, column).type != pa.null() else []
+                if as_times(key.name, column).type != pa.null():
+                    is_time = pa.types.is_temporal(column.type) or column.null_count < len(column)
+                    (found if is_time else blank_texts).append(at)
+        found = found or blank_texts[: None if summary.n_groups else 1]
     if len(found) != 1:
         advice = "Roll it up to one." if found else "Make it with by=pd.Grouper(key=..., freq=...)."
         raise InvalidValueError(
