@@ -201,6 +201,9 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         --------
         - Numbers, booleans, timestamps, dates and durations become ranks from a sketch. Missing
           values get a marker.
+        - Among five such columns or fewer, two may be a map of 16 classes or more, as latitude and
+          longitude are: a row's nearest neighbour on it usually has its class. They then also get
+          learnt grids of up to 2 MB, in their own units if their ranges are alike.
         - Text and categorical values in five rows or more get embeddings, up to 16,384 a column.
           The rest are pooled with unseen values.
         - Of `text_columns`, the first 10,000 characters of a text are put in lower case and cut
@@ -210,7 +213,8 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
           weighted by TF-IDF. A missing text is an empty one, and a value that is not text is an
           error.
         - Of a sparse matrix, only stored entries are read. Each is divided by the geometric mean of
-          its feature's non-zeros, and passed through `arcsinh`.
+          all non-zeros, or by what is within four times its own feature's, and passed through
+          `arcsinh`.
         - A column of lists or arrays of numbers, all of one length up to 4,096, is one feature: a
           vector. Each element is standardised, and held within 16 standard deviations. A missing
           element counts as its mean, and the model is told what share is missing. An empty list is
@@ -269,16 +273,27 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         `fit` blocks, so under an asynchronous client call
         `await asyncio.to_thread(model.fit, data, y)`.
 
+        Warm starts
+        -----------
+        With `warm_start=True` and a model, the features are the model's, matched as in `predict`,
+        and their encoding and the network's sizes stay. New classes and categories are added. New
+        terms of a text are not, and a number beyond the first fit's range counts as its end.
+
+        To remember what the new rows lack, each worker rank makes up rows, has the earlier model
+        label them, and trains on those too. They count in `epochs` and in the training figures. A
+        class that gets none is left out of the loss, as are all absent classes of a model with
+        over 32,768 or so. Rows that the earlier model kept are dropped.
+
         Resuming
         --------
         The same fit resumes from `checkpoint_dir` in any process and on any number of workers. It
         holds out the same rows for validation, also with `random_state=None`. While the folder
         holds an unfinished fit, one with other features, rows, classes, largest weight,
-        `random_state`, `groups`, `class_weight` or share for `validation` is refused. So are other
-        partitions, or another order of the labels in them, if a share is held out. Validation data
-        of your own is not compared. A fit that ends leaves its model in the folder, in place of its
-        checkpoints and of any earlier model. Give each running fit a folder of its own, and `save`
-        to another.
+        `random_state`, `groups`, `class_weight`, warm start or share for `validation` is refused.
+        So are other partitions, or another order of the labels in them, if a share is held out.
+        Validation data of your own is not compared. A fit that ends leaves its model in the folder,
+        in place of its checkpoints and of any earlier model. Give each running fit a folder of its
+        own, and `save` to another.
 
         Signs of a useless model
         ------------------------

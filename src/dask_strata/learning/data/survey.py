@@ -40,6 +40,8 @@ from dask_strata.sketches.transforms.scale import RankScale
 
 _EPS = 1e-3
 _KNOTS = 1025
+#: Sparse features whose sizes differ by less than this are taken to have one unit.
+_ALIKE = 4
 _LARGEST = np.finfo(np.float32).max
 #: About what a Python string takes besides its pointer.
 _OBJECT_BYTES = 56
@@ -216,8 +218,7 @@ def finish(
         features,
         RankScale.evenly(whole.summary, _KNOTS),
         tuple(counts.categories() for counts in whole.categories),
-        # The geometric mean is near the median of counts, and merges exactly.
-        np.exp(logs / np.maximum(non_zeros, 1)).clip(max=_LARGEST).astype(np.float32),
+        _sparse_units(non_zeros, logs),
         classes,
         tuple(text.Terms.of(counts, read) for counts in whole.terms),
         target=target,
@@ -233,6 +234,16 @@ def finish(
         _digest(whole, labels), whole.checksums, free_text.tolist(),
     )  # fmt: skip
     return encoder, census
+
+
+def _sparse_units(non_zeros: NDArray[np.float64], logs: NDArray[np.float64]) -> NDArray[np.float32]:
+    """The geometric mean of all non-zeros, unless a feature's own is far from it.
+
+    That mean is near the median of counts, and merges exactly.
+    """
+    own, common = logs / np.maximum(non_zeros, 1), logs.sum() / max(non_zeros.sum(), 1)
+    units = np.exp(np.clip(common, own - np.log(_ALIKE), own + np.log(_ALIKE)))
+    return np.asarray(units.clip(np.finfo(np.float32).smallest_subnormal, _LARGEST), np.float32)
 
 
 def _digest(whole: DataSurvey, labels: LabelSurvey) -> str:

@@ -165,6 +165,7 @@ def choose_recipe(
     dense = n_rows >= _DEEP_ROWS and has_columns and not shape.n_sparse
     tabular = small and dense
     deep = dense and shape.n_classes <= _SMALL_CLASSES and not (shape.bin_means or plane)
+    scant = shape.n_sparse and n_rows < _DEEP_ROWS
     if plane:
         architecture = replace(architecture, plane=plane, waves=0)
     if tabular and len(shape.knots) <= 32:
@@ -181,7 +182,7 @@ def choose_recipe(
             # The linear path's rank is at most the embedding's length.
             embedding=max(embedding, 128 if 64 < shape.n_classes <= _SMALL_CLASSES else 0),
             sparse_scale=1.5 / max(sparse_length, 1.5),
-            deep_share=0.03 if n_features > n_rows else 1.0,
+            deep_share=1.0 if n_features <= n_rows else 0.001 if scant else 0.03,
         )
     architecture = earlier or architecture
     large_weights = _large_weights(shape, architecture)
@@ -209,6 +210,7 @@ def choose_recipe(
         matrix_rate=0.02 if architecture.depth > 2 else 0.03,
         class_rate=0.04 if architecture.plane else 0.02 if many_classes else 0.01,
         dropout=0.04 if (tabular or architecture.plane) and not gpu else 0.0,
+        kept_entries=0.5 if scant else 0.3,
         most_members=most_members,
         vector_dropout=_vector_dropout(shape, n_rows),
     )
