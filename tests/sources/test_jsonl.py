@@ -299,6 +299,14 @@ def test_lines_are_parsed_once_and_again_in_another_process(monkeypatch):
     assert len(calls) == 1
 
 
+@pytest.mark.parametrize("empty", ["logs/b.jsonl", "logs/b.jsonl.gz"])
+def test_a_log_that_was_just_rotated_has_no_rows(empty):
+    write("logs/a.jsonl", [{"v": 1}])
+    Path(empty).touch()
+    assert columns_of("logs") == {"v": [1]}
+    assert ds.open_dataset("logs").dtypes["v"] == "int64"
+
+
 def test_no_temporary_folder_is_needed(monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", "/nonexistent")
     assert columns_of(write("a.jsonl", [{"v": 1}])) == {"v": [1]}

@@ -121,7 +121,7 @@ class File:
         return False
 
     def _check(self) -> None:
-        if not self.size and self.format != "scdl":
+        if not self.size and self.format not in ("scdl", "jsonl"):
             raise InvalidValueError(f"{self.name} is empty: it has 0 bytes.")
         if self.is_local and self._has_changed():
             raise self.changed()

@@ -2,7 +2,8 @@
 
 Each field is a column, and the fields of an inner object have dotted names. A field may appear in
 any line of any file, and is missing where it is absent or null. A byte-order mark, any line ends
-and blank lines need no option. A broken line is an error that gives its file and its number.
+and blank lines need no option, and an empty file has no rows. A broken line is an error that gives
+its file and its number.
 
 The options are `encoding`, `compression` and `na_values`, as for [CSV][dask_strata.sources.csv],
 and `format="jsonl"` for files of other names. A folder's JSON Lines are read if it holds no other
