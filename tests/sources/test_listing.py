@@ -6,6 +6,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 import fsspec
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -112,6 +113,18 @@ def test_a_zarr_store_among_tables_is_another_format():
     with pytest.raises(ds.StrataError, match=r"several formats.*b\.zarr"):
         column("in")
     assert column("in", format="parquet") == [1]
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text('{"kind": "sk')])
+def test_a_saved_thing_with_a_damaged_manifest_is_no_data(damage):
+    ds.sketch(pd.DataFrame({"v": [1.0, 2.0]})).compute().save("in/sketch")
+    damage(Path("in/sketch/manifest.json"))
+    with pytest.raises(ds.StrataError, match="is damaged or missing"):
+        ds.open_dataset("in/sketch")
+    write("in/a-0123456789abcdef.parquet", 1)
+    np.save("in/a-0123456789abcdef.npy", np.arange(3))
+    with pytest.warns(UserWarning, match="a-0123456789abcdef.npy"):
+        assert column("in") == [1]
 
 
 def test_a_saved_thing_is_no_data():

@@ -1,9 +1,10 @@
 """Telling what we wrote from the data that it lies among, so that it is never read as more data.
 
-Names only say where to look. The proof is a manifest, a claim of an unfinished write, or the mark
-that results get when they are written inside a folder of their own input.
+Names only say where to look. The proof is a manifest, a claim of an unfinished write, a part named
+after its checksum, or the mark that results get when they are written inside their own input.
 """
 
+import hashlib
 import json
 import posixpath
 import re
@@ -76,13 +77,26 @@ def among(
     saved, results, unfinished, listed = set(), set(), set(), None
     for folder, present in suspects.items():
         parts = storage.files_of(fs, folder) if storage.MANIFEST in present else set()
+        claimed = atomic.claimed(fs, folder, present)
+        if not parts and not claimed:
+            parts = _orphans(fs, folder, present)
         saved |= {f"{folder}/{name}" for name in parts}
-        unfinished |= {f"{folder}/{name}" for name in atomic.claimed(fs, folder, present) - parts}
+        unfinished |= {f"{folder}/{name}" for name in claimed - parts}
         if MARK in present:
             listed = listed or {atomic.resolved(fs, f) for f in {root, *kinds.folders_of(paths)}}
             if _lies_in_input(fs, folder, listed):
                 results |= like_results([f"{folder}/{name}" for name in present])
     return saved, results, unfinished
+
+
+def _orphans(fs: Any, folder: str, present: Collection[str]) -> set[str]:
+    """The parts of a saved thing whose manifest is damaged or lost."""
+    parts = set(filter(storage.PART_NAME.fullmatch, present))
+    for name in sorted(name for name in parts if name.endswith(".npy"))[:1]:
+        with suppress(FileNotFoundError):
+            if hashlib.sha256(fs.cat_file(f"{folder}/{name}")).hexdigest()[:16] in name:
+                return parts
+    return set()
 
 
 def refuse_saved(fs: Any, path: str) -> None:

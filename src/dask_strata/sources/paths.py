@@ -183,6 +183,10 @@ def _without_own_output(fs: Any, root: str, found: Found, suspects: own_output.F
         ours -= results - unfinished  # With nothing else there, the results are what was meant.
         if not results and (parts := saved & found.keys()):
             own_output.refuse_saved(fs, min(parts))
+            raise FileNotFoundError(
+                "it holds no data files, but parts of something that dask-strata saved, whose "
+                "manifest.json is damaged or missing."
+            )
         if unfinished and not results:
             raise FileNotFoundError(
                 "it holds no data files but those of a write that has not finished. "
