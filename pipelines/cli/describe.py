@@ -23,7 +23,8 @@ from dask_strata.pipelines.cli.tables import TableFile
 from dask_strata.pipelines.clusters.session import Session
 from dask_strata.pipelines.dataset import Dataset, feed_for, open_dataset
 from dask_strata.pipelines.describing import fit_floats, share_title
-from dask_strata.pipelines.sketching import Sketch, sketch, summary_of
+from dask_strata.pipelines.one_pass import sketch
+from dask_strata.pipelines.sketching import Sketch, summary_of
 from dask_strata.pipelines.views.text import counted, percent, shortened, value_text
 
 #: The common values of a column in JSON, and in the terminal.

@@ -15,7 +15,8 @@ from dask_strata.partition import Schema
 from dask_strata.pipelines.dataset import Dataset, feed_for
 from dask_strata.pipelines.grouping import group_keys, key_of_text
 from dask_strata.pipelines.jobs.spec import JobSpec
-from dask_strata.pipelines.sketching import Sketch, sketch
+from dask_strata.pipelines.one_pass import sketch
+from dask_strata.pipelines.sketching import Sketch
 
 
 def keys_of(job: JobSpec, columns: pd.Index) -> list[str | pd.Grouper]:

@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from dask_strata.pipelines.exact import exact_quantile as exact_quantile
     from dask_strata.pipelines.jobs.errors import DriftError as DriftError
     from dask_strata.pipelines.jobs.running import run_job as run_job
+    from dask_strata.pipelines.one_pass import sketch as sketch
     from dask_strata.pipelines.sketching import Sketch as Sketch
-    from dask_strata.pipelines.sketching import sketch as sketch
 
 __version__ = "0.1.0"
 
@@ -47,7 +47,7 @@ _HOMES = {
     "quantile_along": "pipelines.arrays.quantiles",
     "run_job": "pipelines.jobs.running",
     "shard_index": "learning.nn.shards",
-    "sketch": "pipelines.sketching",
+    "sketch": "pipelines.one_pass",
 }
 __all__ = list(_HOMES)
 
