@@ -56,7 +56,7 @@ class KeptTables:
         with suppress(OSError):
             if place is not None and self._file:
                 places, left_out = self._file.read(place)
-                found = {}
+                found: dict[str, pa.Array] = {}
                 for described, at in places:
                     if not names.isdisjoint((schema := pa.ipc.read_schema(described)).names):
                         batch = pa.ipc.read_record_batch(self._file.read(at), schema)
