@@ -33,19 +33,26 @@ class AdamW:
         self.rate = torch.zeros((), device=device)
         self.step = torch.zeros((), device=device)
 
-    def update(self, trained: Trained, gradient: Tensor, rows: Tensor | slice) -> None:
-        """Move the given rows. A row named twice must have the same gradient both times."""
+    def update(
+        self, trained: Trained, gradient: Tensor, rows: Tensor | slice, slight: float = 0.0
+    ) -> None:
+        """Move the given rows. A row named twice must have the same gradient both times.
+
+        Gradients well below `slight` move them in proportion, and not at the full rate.
+        """
         whole = list(trained.parts().values())
         if isinstance(rows, slice):
-            self._apply(gradient, *(array[rows] for array in whole))
+            self._apply(slight, gradient, *(array[rows] for array in whole))
             return
         taken = [array.index_select(0, rows) for array in whole]
-        self._apply(gradient, *taken)
+        self._apply(slight, gradient, *taken)
         for array, part in zip(whole, taken, strict=True):
             array.index_copy_(0, rows, part)
 
-    def _apply(self, gradient: Tensor, weights: Tensor, mean: Tensor, square: Tensor) -> None:
+    def _apply(
+        self, slight: float, gradient: Tensor, weights: Tensor, mean: Tensor, square: Tensor
+    ) -> None:
         fused_adamw(
             weights, gradient, mean, square, self.step, lr=self.rate,
-            weight_decay=self.weight_decay, **SETTINGS,
+            weight_decay=self.weight_decay, **{**SETTINGS, "eps": SETTINGS["eps"] + slight},
         )  # fmt: skip

@@ -158,8 +158,8 @@ class _TrainingLoop:
         elif warm:
             self._state.begin_from(warm)
         self._step = Step(trained, self._recipe, self._own, sharing, self._steps)
-        if rehearsal:
-            self._step.spare(rehearsal.unseen)
+        if warm and rehearsal:
+            self._step.warm(warm.origins < 0, rehearsal.unseen)
         self._first_step, self._reported = self._steps, -math.inf
 
     def run(self) -> Outcome:

@@ -216,7 +216,8 @@ def choose_recipe(
     )
     if earlier is None:
         return recipe
-    return replace(recipe, rate=_WARM * recipe.rate, matrix_rate=_WARM * recipe.matrix_rate)
+    rate, matrix_rate = _WARM * recipe.rate, _WARM * recipe.matrix_rate
+    return replace(recipe, rate=rate, matrix_rate=matrix_rate, weight_decay=0.0)
 
 
 def _vector_dropout(shape: Shape, n_rows: int) -> float:

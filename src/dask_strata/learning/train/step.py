@@ -26,7 +26,12 @@ from dask_strata.learning.runtime.replay import can_record
 from dask_strata.learning.train.recipe import Recipe
 from dask_strata.learning.train.state import CLASSES, TrainingState
 
-_SPARED = -30.0
+#: In a warm start, what is added to the scores of classes that have no rows, so that the want of
+#: them is no lesson; and of new ones, which have all their rows where the old have about a third.
+_UNSEEN, _NEW = -30.0, 1.0
+#: There too, a class moves at the full rate only if a batch pulls on it as so many wrong rows do.
+#: Otherwise the few old rows would undo what all of them had taught.
+_ROWS_TO_MOVE_NEW, _ROWS_TO_MOVE_OLD = 0.1, 10.0
 
 
 def gather_rows(
@@ -76,17 +81,23 @@ class Step:
         self._n_classes = state.stop - state.start
         self._n_drawn = math.ceil(recipe.sample_rate * self._n_classes)
         self._offsets: Tensor | None = None
+        self._yields: Tensor | None = None
         self._borders = Borders(network.shape, device) if network.shape.bin_means else None
         self.softmax = ShardedSoftmax
         if self.half and not self._borders:
             n_scored = min(self._n_classes, self._n_drawn + recipe.batch_size)
             self.softmax = choose_softmax(device, recipe.architecture.embedding, n_scored)
 
-    def spare(self, absent: NDArray[np.bool_]) -> None:
-        """Lower these classes' scores in training, so that the want of their rows is no lesson."""
-        if absent.any():
-            own = np.append(absent[self._state.start : self._state.stop], False)
-            self._offsets = torch.tensor(own * _SPARED, device=self._network.device).float()
+    def warm(self, new: NDArray[np.bool_], unseen: NDArray[np.bool_]) -> None:
+        """Train as a warm start does, given which classes are new, and which have no rows."""
+        own = slice(self._state.start, self._state.stop)
+        offsets = np.where(unseen[own], _UNSEEN, new[own] * _NEW)
+        yields = 1 / np.where(new[own], _ROWS_TO_MOVE_NEW, _ROWS_TO_MOVE_OLD)
+        # A sample may name a spare last row.
+        self._offsets, self._yields = (
+            torch.tensor(np.append(each, 0), dtype=torch.float32, device=self._network.device)
+            for each in (offsets, yields)
+        )
 
     def __call__(self, batch: Minibatch) -> None:
         self._count += 1
@@ -134,7 +145,10 @@ class Step:
         torch.mul(self.pace, self._recipe.class_rate, out=self._adamw.rate)
         for chunk, gradient in softmax.class_gradients():
             where = chunk if rows is None else rows[chunk]
-            self._adamw.update(self._state.tables[CLASSES], gradient, where)
+            slight = 0.0
+            if self._yields is not None:
+                gradient, slight = gradient * self._yields[where, None], 1 / len(labels)
+            self._adamw.update(self._state.tables[CLASSES], gradient, where, slight)
         return softmax.embedding_gradient
 
     def _candidates(self, labels: Tensor) -> tuple[Candidates, Tensor | None]:
