@@ -11,13 +11,14 @@ import shutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from dask_strata import atomic, locks, storage
 from dask_strata.errors import MissingFileError, OccupiedPathError
 from dask_strata.pipelines.jobs import state
 from dask_strata.pipelines.jobs.errors import JobRunningError
 from dask_strata.pipelines.jobs.output import Output
-from dask_strata.pipelines.jobs.upgrade import upgrade
+from dask_strata.pipelines.jobs.upgrade import is_older, upgrade
 
 logger = logging.getLogger(__name__)
 
@@ -181,8 +182,21 @@ def locked(folder: Path) -> Iterator[DiskOutput]:
         if not held:
             raise JobRunningError(f"Another run is writing to {folder}, so this one did nothing.")
         output = DiskOutput(folder)
-        if output.previous:
+        if output.previous and is_older(output.previous):
             upgrade(output.previous, output.holding_counts)
+        yield output
+
+
+@contextmanager
+def untouched(folder: Path) -> Iterator[DiskOutput]:
+    """For a dry run. What an earlier release published is upgraded in a copy, less its results."""
+    output = DiskOutput(folder)
+    with ExitStack() as stack:
+        if output.previous and is_older(output.previous):
+            copy = Path(stack.enter_context(TemporaryDirectory()), output.previous.name)
+            results = shutil.ignore_patterns("codes", "model", "predictions")
+            output.previous = shutil.copytree(output.previous, copy, ignore=results)
+            upgrade(copy, lambda: [copy])
         yield output
 
 

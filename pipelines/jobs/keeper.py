@@ -40,6 +40,7 @@ from dask_strata.pipelines.jobs.drift import (
 from dask_strata.pipelines.jobs.record import Record
 from dask_strata.pipelines.jobs.request import Request
 from dask_strata.pipelines.jobs.state import JobState, Plan, Stamp, stamp
+from dask_strata.pipelines.jobs.window import moment
 from dask_strata.sources.files import File
 
 #: The counts of the batches that hold the named files.
@@ -73,6 +74,8 @@ class Keeper:
         self.overall: list[Finding] = []
         self.is_first = True
         self.n_failures = 0
+        self.compacted: Sequence[File] = ()
+        self._hold_undated()
 
     @property
     def admitted(self) -> list[File]:
@@ -99,7 +102,7 @@ class Keeper:
 
     def begin(self, plan: Plan, history: Callable[[], Measures]) -> None:
         """Start an attempt."""
-        self.plan, self._history = plan, history
+        self.plan, self.compacted, self._history = plan, plan.compacted, history
         self.new = deliveries([*plan.compacted, *plan.fresh], self.stage.per)
         self.history: Measures | None = None
         self.judged: tuple[Counts, Gate, Judgement] | None = None
@@ -164,7 +167,7 @@ class Keeper:
         if not guilty and (shared := [own for own in overall if own.file is None]):
             guilty = {own.name: shared for own in suspects}
         if guilty and self.stage.action != "warn":
-            return "again" if self._hold(guilty) else "refuse"
+            return "again" if self._hold(self.new, guilty) else "refuse"
         lost = lost_rows(self.stage, published_rows, total.index.n_rows)
         self.overall += lost
         is_lost = any(own.enforced for own in lost) and not self._lets_all_pass
@@ -189,7 +192,7 @@ class Keeper:
             if reasons := [found[name].finding for name in own.files if name in found]:
                 guilty[own.name] = reasons
         passing = {name for name, fault in found.items() if fault.may_pass}
-        if not guilty or not self._hold(guilty, passing):
+        if not guilty or not self._hold(self.new, guilty, passing):
             return False
         for fault in found.values():
             self.overall.append(fault.finding)
@@ -243,12 +246,28 @@ class Keeper:
         same = now and now.name not in self.accepted and self._stamps(now) == entry["files"]
         return bool(same and entry["settings"] == self.job.gate_digest and not entry["may_pass"])
 
-    def _hold(self, guilty: Mapping[str, Sequence[Finding]], passing: Collection[str] = ()) -> bool:
+    def _hold_undated(self) -> None:
+        """New files that the window cannot place. The listing shows them anew in every run."""
+        if window := self.job.window:
+            guilty = {
+                own.name: [Finding(name, None, "undated", 0, 0, False, True)]
+                for own in self.waiting.values()
+                for name in own.files
+                if moment(self.files[name], window.key) is None
+            }
+            self._hold(self.waiting.values(), guilty, passing=self.files)
+
+    def _hold(
+        self,
+        among: Collection[Delivery],
+        guilty: Mapping[str, Sequence[Finding]],
+        passing: Collection[str] = (),
+    ) -> bool:
         """False if they cannot be left out, or if nothing would be left."""
-        chosen = [own for own in self.new if own.name in guilty]
+        chosen = [own for own in among if own.name in guilty]
         names = {name for own in chosen for name in own.files}
         # Rows that a table has compacted with published ones cannot be told apart from those.
-        is_compacted = any(file.name in names for file in self.plan.compacted)
+        is_compacted = any(file.name in names for file in self.compacted)
         left = any(file.name not in names for file in self.admitted)
         if self.stage.action != "quarantine" or is_compacted or not left:
             return False

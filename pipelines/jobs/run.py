@@ -10,7 +10,7 @@ from time import monotonic
 
 from dask_strata import storage, urls
 from dask_strata.drift.measures import Measures
-from dask_strata.errors import InvalidValueError, StrataError
+from dask_strata.errors import StrataError
 from dask_strata.graphs.drift import profile_of
 from dask_strata.index.row_features import RowFeatureIndex
 from dask_strata.pipelines.clusters.session import Session
@@ -24,7 +24,7 @@ from dask_strata.pipelines.jobs.merges import merge_names, total_of
 from dask_strata.pipelines.jobs.output import Output
 from dask_strata.pipelines.jobs.record import Record, failure, new_record
 from dask_strata.pipelines.jobs.request import Request
-from dask_strata.pipelines.jobs.state import KIND, VERSION, FileBatch, JobState, make_plan
+from dask_strata.pipelines.jobs.state import FileBatch, JobState, make_plan
 from dask_strata.pipelines.jobs.window import Span
 from dask_strata.pipelines.plain import to_json
 from dask_strata.pipelines.summaries import model_summary
@@ -64,9 +64,7 @@ def perform(request: Request, session: Session) -> Record:
 def _opened(request: Request) -> AbstractContextManager[Output]:
     if "://" in (place := request.job.output):
         return store.opened(place)
-    return (
-        nullcontext(disk.DiskOutput(Path(place))) if request.dry_run else disk.locked(Path(place))
-    )
+    return (disk.untouched if request.dry_run else disk.locked)(Path(place))
 
 
 class Run:
@@ -75,13 +73,7 @@ class Run:
         self.dry_run, self.started = request.dry_run, monotonic()
         self.state = JobState(salt=output.run, fields=True)
         if output.has_published:
-            path = output.needed("state")
-            if self.dry_run and storage.load(path, KIND, VERSION).version < VERSION:
-                raise InvalidValueError(
-                    f"{request.job.output} is of an earlier release, and a dry run may not upgrade "
-                    "it. Run the job once."
-                )
-            self.state = JobState.load(path)
+            self.state = JobState.load(output.needed("state"))
         if not self.state.fields:
             request = replace(request, job=request.job.with_whole_structs())
         self.job = request.job
@@ -124,13 +116,17 @@ class Run:
         return same_files and self.state.stages_digest == self.job.stages_digest and not self.refit
 
     @property
+    def is_idle(self) -> bool:
+        return self.same_results and not self.keeper.has_news
+
+    @property
     def batches(self) -> list[FileBatch]:
         return [*self.plan.kept, *(batch for own in self.unread for batch in own.batches)]
 
     def perform(self, session: Session) -> None:
         """Make attempts until one holds no more files back."""
         keeper = self.keeper
-        if self.same_results:
+        if self.is_idle:
             self.record["status"] = "drifted" if keeper.is_silenced else keeper.status("unchanged")
             return
         session.join()
@@ -183,7 +179,7 @@ class Run:
         self.record["inputs"]["read_again"] = [file.name for file in self.plan.again]
         self.record["inputs"]["left"] = self.plan.left
         status = "drifted" if verdict == "refuse" else keeper.status("published")
-        if verdict == "refuse" or self.dry_run or (self.same_results and not keeper.has_news):
+        if verdict == "refuse" or self.dry_run or self.is_idle:
             self.record["status"] = status
             return True
         state = self._draft(total, new)

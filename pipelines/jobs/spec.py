@@ -154,7 +154,10 @@ class DriftStage(WrittenLimits):
     ----------
     With `per`, a late file is judged together with the published files of its partition. A breach
     that those were published with counts only if it grows. Part of a day may have any distribution,
-    so the late file on its own need only have every column, and pass `unfamiliar`.
+    so the late file on its own must have every column, and pass `unfamiliar`. Another check that it
+    fails on its own counts if it brings its partition far more missing values, or far more of one
+    value, than partitions vary by. So a few rows in other units pass if they stay within the
+    column's usual range.
 
     Quarantine
     ----------
@@ -162,13 +165,16 @@ class DriftStage(WrittenLimits):
       file, or the drift stage's settings change. One that could not be opened, as for want of
       permission, is tried in every run.
     - A file is `unreadable` if reading it alone fails. Where `types` clash, the published files
-      win, or in a first run the most files. Neither kind can be accepted. The command gives the
-      reader's message once, and `run_job` logs it at the level INFO.
+      win, or in a first run the most files. The command gives the reader's message once, and
+      `run_job` logs it at the level INFO. With a window, a new file outside the dated folders is
+      `undated`. None of these three kinds can be accepted.
     - A bad rewrite of a published file is held, and the file's old rows leave.
     - A written limit that only several files together exceed holds them all.
     - The run is refused, as with `refuse`, if no file would be left, for `lost_rows`, and if a
       Delta table has compacted the bad rows with published ones. So it is for `max_age` while
       nothing is held.
+    - A source that cannot be listed fails the run, as for a broken link, or for files of two
+      formats. Set `format` under `reader` to leave the other out.
 
     Learnt limits
     -------------

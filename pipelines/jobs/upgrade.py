@@ -18,11 +18,13 @@ from dask_strata.pipelines.jobs.state import KIND, VERSION, FileBatch, JobState,
 from dask_strata.pipelines.sketching import Sketch
 
 
+def is_older(published: Path) -> bool:
+    return storage.load(published / "state", KIND, VERSION, later=("files",)).version < VERSION
+
+
 def upgrade(published: Path, holding_counts: Callable[[], Iterable[Path]]) -> None:
     """`holding_counts` gives the folders of all versions and batches."""
     stored = storage.load(published / "state", KIND, VERSION)
-    if stored.version == VERSION:
-        return
     salt, meta = published.name, stored.meta
     if stored.version == 1:
         batches = [FileBatch(**batch) for batch in meta["batches"]]

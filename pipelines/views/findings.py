@@ -10,6 +10,7 @@ Record = Mapping[str, Any]
 _WORDS = {
     "unreadable": ("it cannot be read", "", ""),
     "types": ("a column's type does not fit the other files", "", ""),
+    "undated": ("it is in no folder with a date for the window", "", ""),
     "future": ("it is dated after tomorrow", "{} days ahead", "limit"),
     "max_age": ("no new data has come", "for {}", "limit"),
     "lost_rows": ("over half of the published rows are gone", "{} are left", "expected"),

@@ -27,8 +27,8 @@ MOST_FINDINGS, MOST_DRAWN = 1000, 24
 MOST_REASONS = 10
 #: From the most telling. From `constant` on, a column of a file gets the first that it fails.
 CHECKS = (
-    "unreadable", "types", "future", "max_age", "lost_rows", "vanished", "rows", "missing",
-    "constant", "unfamiliar", "category_distance", "distance", "lost_values", "surge",
+    "unreadable", "types", "undated", "future", "max_age", "lost_rows", "vanished", "rows",
+    "missing", "constant", "unfamiliar", "category_distance", "distance", "lost_values", "surge",
 )  # fmt: skip
 
 
@@ -135,7 +135,7 @@ class Gate:
         measures = measure(file, self.earlier, delivery)
         findings = list(self._findings(file, delivery.name, measures))
         if there:
-            findings = self._of_late(findings, late, there, delivery)
+            findings = self._of_late(measures, findings, late, there, delivery.name)
         findings.sort(key=_order)
         breaches = [found for found in findings if found.enforced]
         examples: dict[Hashable, tuple[Finding, DataProfile]] = {}
@@ -149,27 +149,41 @@ class Gate:
         return Judgement(measures, listed, *counts, list(breached), examples, reasons)
 
     def _of_late(
-        self, whole: list[Finding], late: DataProfile, there: DataProfile, delivery: Delivery
+        self,
+        whole: Measures,
+        found: list[Finding],
+        late: DataProfile,
+        there: DataProfile,
+        name: str,
     ) -> list[Finding]:
-        """What late files are to blame for, of what was found in their `whole` partition."""
-
-        def alone(part: DataProfile) -> Iterator[Finding]:
-            return self._findings(part, delivery.name, measure(part, self.earlier, delivery))
-
+        """What late files are to blame for: of what was `found` in their partition, or alone."""
+        delivery = Delivery(name, time=whole.times[0])
+        before = measure(there, self.earlier, delivery)
         judged = dict(zip(self.history.partitions, self.history.rows, strict=True))
-        if judged.get(delivery.name) == there.summary.n_rows:
+        if judged.get(name) == there.summary.n_rows:
             # It was published with these, so they count only if they have grown.
-            known = {(own.column, own.check): own for own in alone(there)}
-            whole = [f for f in whole if _is_worse(f, known.get((f.column, f.check)))]
-        # Part of a day may have any distribution, but the rest must not hide what no day has.
-        named, names = {own.column for own in whole}, late.inventory.names
-        has = set(names[late.inventory.held > 0])
-        return whole + [
-            own
-            for own in alone(late)
-            if own.column not in named
-            and (own.check == "unfamiliar" or (own.check == "vanished" and own.column not in has))
-        ]
+            known = {(own.column, own.check): own for own in self._findings(there, name, before)}
+            found = [f for f in found if _is_worse(f, known.get((f.column, f.check)))]
+
+        def swollen(share: str) -> set[Hashable]:
+            added = whole.figures[share][0] - before.figures[share][0]
+            limit = self.learnt[share].without_floor(whole.figures[f"{share}_chance"][0])
+            return set(self.names[added > limit])
+
+        # Part of a day may have any distribution, but the rest must not hide what no day has: other
+        # values, a column less, or far more gaps or repeats of one value.
+        gaps, repeats = swollen("missing"), swollen("surge")
+        named = {None, *(own.column for own in found)}
+        has = set(late.inventory.names[late.inventory.held > 0])
+
+        def counts(own: Finding) -> bool:
+            if own.check == "vanished":
+                return own.column not in has or own.column in gaps
+            is_swollen = own.column in (gaps if own.check == "missing" else repeats)
+            return own.check == "unfamiliar" or (own.learnt and is_swollen)
+
+        alone = self._findings(late, name, measure(late, self.earlier, delivery))
+        return found + [own for own in alone if own.column not in named and counts(own)]
 
     def _findings(
         self, file: DataProfile, name: str | None, measures: Measures

@@ -32,6 +32,8 @@ class LearntLimit:
     chance: Floats
     #: Where too few files were measured.
     is_young: Flags
+    #: The difference that all but a few files stayed within.
+    usual: Floats
 
     @classmethod
     def of(cls, history: Measures, difference: str, names: pd.Index) -> Self:
@@ -45,13 +47,18 @@ class LearntLimit:
         if difference != "distance":
             # A share that is often large may still not reach 1.
             added = np.minimum(added, (1 - usual) / 2)
-        return cls(usual + added + floor, typical, too_few(past))
+        return cls(usual + added + floor, typical, too_few(past), usual)
 
     def at(self, chance: Floats) -> Floats:
         """The limits for a file in which chance has this reach."""
         learnt = self.limit + np.maximum(chance - self.chance, 0)
         # Halfway from what chance explains to the most that a difference can be.
         return np.where(self.is_young, np.fmax(learnt, (1 + chance) / 2), learnt)
+
+    def without_floor(self, chance: Floats) -> Floats:
+        """For a share that is in doubt already, so that it counts however few rows it is."""
+        multiple = np.where(self.is_young, CAUTIOUS_FACTOR, 1 + _SHARE_MARGIN[0])
+        return np.maximum(multiple * self.usual, chance)
 
 
 def too_few(values: Floats) -> Flags:

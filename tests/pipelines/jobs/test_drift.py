@@ -314,7 +314,7 @@ def test_the_history_is_bounded_and_a_lost_batch_is_read_again():
         write_day(number, day(number, rows=5))
     write_job(AUTO), run(), write_day(200, day(200, rows=5)), run()
     assert len(Measures.load("out/current/history").rows) == 120
-    shutil.rmtree("out/batches/000002")
+    shutil.rmtree(max(Path("out/batches").glob("0*")))
     record = run()
     assert (record["rows"], len(record["inputs"]["read_again"])) == (630, 1)
 

@@ -83,6 +83,31 @@ def test_a_late_file_joins_its_day(twelve_days):
 
 
 @pytest.mark.slow
+def test_a_small_late_file_is_held_for_plain_faults_but_not_for_being_a_slice():
+    def whole(number):
+        rows = day(number, 900)
+        return rows.assign(paid=rows.x.where(rows.id % 20 > 0))
+
+    slices = {12: "paid.isna()", 13: "kind == 'ne' and x > 1", 14: "y == 0", 15: "1.5 < x < 2.5"}
+    for number in range(16):
+        write(name(number), 0, whole(number).query(f"not ({slices.get(number, 'id < 0')})"))
+    run()
+    some = whole(20)[:25]
+    faults = [
+        (some.assign(y=np.nan), "vanished"),
+        (some.assign(y=some.y.where(some.id % 5 == 0)), "missing"),
+        (some.assign(x=0.0), "constant"),
+        (some.assign(x=some.x * 60), "unfamiliar"),
+        (some.assign(kind=some.kind.str.upper()), "unfamiliar"),
+    ]
+    for number, query in slices.items():
+        write(name(number), 1, whole(number).query(query))
+    for number, (late, _) in enumerate(faults, 1):
+        write(name(number), 1, late)
+    assert held(run()) == {name(n): [check] for n, (_, check) in enumerate(faults, 1)}
+
+
+@pytest.mark.slow
 def test_what_was_accepted_is_not_held_against_a_late_file(twelve_days):
     deliver(12, [0], shift=1)
     assert run(accept=name(12))["accepted"] == [name(12)]

@@ -1,7 +1,6 @@
 import json
 import os
 import pickle
-import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date, timedelta
@@ -94,15 +93,6 @@ def test_a_dry_run_writes_nothing_and_foretells_the_real_one():
     dry, real = ds.run_job("job.yaml", dry_run=True), ds.run_job("job.yaml")
     assert (dry["dry_run"], real["dry_run"]) == (True, False)
     assert all(dry[key] == real[key] for key in ("status", "rows", "drift", "inputs"))
-
-
-def test_a_dry_run_leaves_an_older_folder_as_it_is():
-    shutil.copytree(Path(__file__).parent / "version-1", "out/versions/20260101T000000.000000Z")
-    Path("out/current").symlink_to("versions/20260101T000000.000000Z"), write_day(1), write_job()
-    before = snapshot()
-    with pytest.raises(ds.StrataError, match="earlier release"):
-        ds.run_job("job.yaml", dry_run=True)
-    assert snapshot() == before
 
 
 @pytest.mark.slow

@@ -89,6 +89,17 @@ def test_version_2_forgets_the_rows_that_it_counted_and_keeps_its_limits():
     assert ds.Sketch.load("out/current/sketch").count["x"] == 120
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_dry_run_foretells_the_real_one_and_upgrades_nothing(version):
+    install_version_2() if version == 2 else (install("version-1"), write_day(1))
+    write_day(3, day(3, rows=60)), write_job()
+    before = contents("out")
+    dry = ds.run_job("job.yaml", dry_run=True)
+    assert contents("out") == before
+    real = ds.run_job("job.yaml")
+    assert all(dry[key] == real[key] for key in ("status", "rows", "drift", "inputs"))
+
+
 @pytest.mark.parametrize("killed", [False, True])
 def test_old_inventories_lose_their_rare_text_and_still_count_it(killed):
     install_version_2()

@@ -53,3 +53,22 @@ def test_a_model_goes_on_until_its_settings_or_columns_change():
     assert run(random_state=1)[0] is False
     deliver(5)
     assert run(random_state=1)[0] is True
+
+
+@pytest.mark.slow
+def test_a_regressor_goes_on_from_a_sample_that_lacks_a_column(monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setattr(replay, "_spread", lambda sizes, *_: [len(sizes) - 1])
+    train = {"task": "regression", "max_epochs": 6, "warm_start": True}
+    spec = job(last=None) | {"label": "t", "stages": {"train": train, "predict": {}}}
+
+    def night(number, **columns):
+        path = deliver(number, rows=300, t=lambda rows: 100 + 10 * rows.x, **columns)
+        return pd.read_parquet(path), ds.run_job(spec)["training"]
+
+    deliver(0, t=lambda rows: 100 + 10 * rows.x, z=lambda rows: rows.y)
+    (_, first), (rows, second) = night(1), night(2)
+    assert (first["warm_start"], second["warm_start"]) == (False, True)
+    found = rows.merge(table("out/current/predictions"), on="id")
+    assert len(found) == 300
+    assert (found.prediction - found.t).abs().mean() < rows.t.std() / 2

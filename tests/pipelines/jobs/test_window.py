@@ -63,6 +63,26 @@ def test_a_folder_that_is_no_date_is_named():
         ds.run_job(job())
 
 
+@pytest.mark.parametrize("per", [None, "day"])
+@pytest.mark.parametrize("folder", ["events", "events/day=2025-13-01"])
+def test_quarantine_holds_a_file_that_has_no_date(folder, per):
+    def held(record):
+        return [(own["files"], own["breaches"][0]["check"]) for own in record["held"]]
+
+    gated, paths = job(drift={"action": "quarantine", "per": per}), [deliver(0), deliver(1)]
+    ds.run_job(gated), Path(folder).mkdir(exist_ok=True)
+    stray = deliver(1, "b").rename(f"{folder}/b.parquet").absolute()
+    first = ds.run_job(gated)
+    assert held(first) == [([str(stray)], "undated")]
+    assert (ds.run_job(gated)["rows"], first["inputs"]["changed"]) == (None, [])
+    paths.append(deliver(2))
+    assert ds.run_job(gated, accept=True)["held"] == first["held"]
+    assert_published("out", read(*paths))
+    paths.append(stray.rename(paths[1].with_name("b.parquet")))
+    assert ds.run_job(gated)["status"] == "published"
+    assert_published("out", read(*paths))
+
+
 @pytest.mark.parametrize("last", [None, "30D"])
 def test_rewriting_a_file_of_a_backfill_costs_its_partition(last):
     paths = [deliver(number, name) for number in range(4) for name in "ab"]
