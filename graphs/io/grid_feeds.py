@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NoReturn
 
-import numpy as np
 import pandas as pd
 from dask.array.utils import meta_from_array
 from dask.task_spec import List, Task
@@ -79,7 +78,7 @@ class _Blocks:
     blocks: Sequence[Any]
 
     def read(self, wanted: Selection, device: Any) -> Partition:
-        flat = [np.reshape(own, -1) for own in self.blocks]
+        flat = [own.reshape(-1) for own in self.blocks]
         if len(flat) > 1:
             native = (to_host(own).astype(own.dtype.newbyteorder("="), copy=False) for own in flat)
             flat = [pd.DataFrame(dict(enumerate(native)), copy=False)]
