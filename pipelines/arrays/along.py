@@ -94,7 +94,7 @@ def groups_of(codes: Ints, n_groups: int, window: int) -> Ragged:
 
 
 def quantiles(
-    array: Any, q: Any, axes: tuple[int, ...], groups: Ragged | None, weights: Any, method: str,
+    array: Any, q: Any, axes: tuple[int, ...], groups: Ragged | None, weights: Any, method: Any,
     n_arrays: int = 1,
 ) -> Any:  # fmt: skip
     """Quantiles by groups by the axes that stay. The result is lazy only if an input is."""

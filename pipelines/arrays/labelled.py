@@ -5,13 +5,14 @@ import sys
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from dask_strata.columns.ragged import Floats, Ragged
-from dask_strata.errors import InvalidValueError, StrataError, listing
+from dask_strata.errors import InvalidTypeError, InvalidValueError, StrataError, listing
 from dask_strata.extras import require
 from dask_strata.pipelines.arrays import along
 
@@ -30,7 +31,9 @@ def blaming(argument: str) -> Iterator[None]:
         yield
     except StrataError:
         raise
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except KeyError as error:
+        raise InvalidValueError(f"{argument} does not fit the data: not found: {error}") from error
+    except (AttributeError, TypeError, ValueError) as error:
         raise InvalidValueError(f"{argument} does not fit the data: {error}") from error
 
 
@@ -66,10 +69,18 @@ def quantiles(
     arrays = data.data_vars.values() if isinstance(data, xr.Dataset) else [data]
     largest = max((own.nbytes for own in arrays), default=0)
     n_arrays = max(1, sum(2 * own.nbytes >= largest for own in arrays))
+    # CMIP's files have dates of their calendar as a variable too: the bounds of each step.
+    calendars = (own for own in data.indexes.values() if isinstance(own, xr.CFTimeIndex))
+    origin = next((own[0] for own in calendars if len(own)), None)
 
     def reduced(name: Hashable, variable: Any) -> Any:
         what = "The data" if variable is getattr(data, "variable", None) else f"Variable {name!r}"
-        own = _reduced(what, variable, q, dims, groups, given, method, n_arrays)
+        if origin is None or variable.dtype != object:
+            own = _reduced(what, variable, q, dims, groups, given, method, n_arrays)
+        else:
+            own = _mapped(partial(_since, what, origin), variable, "m8[us]")
+            own = _reduced(what, own, q, dims, groups, given, method, n_arrays)
+            own = _mapped(partial(_after, origin), own, object)
         return xr.Variable(own.dims, own.data, variable.attrs if keep_attrs else None)
 
     # As in xarray, coordinates that have no dimension are dropped too.
@@ -126,6 +137,31 @@ def _reduced(
     return xr.Variable((QUANTILE, *names), found) if q.ndim else xr.Variable(names, found[0, ...])
 
 
+def _mapped(function: Any, variable: Any, dtype: Any) -> Any:
+    if variable.chunks is None:
+        return variable.copy(data=function(variable.data))
+    meta = np.empty((0,) * variable.ndim, dtype)
+    return variable.copy(data=variable.data.map_blocks(function, meta=meta))
+
+
+def _since(what: str, origin: Any, dates: Any) -> Any:
+    """cftime's dates as durations."""
+    found, present = np.full(np.shape(dates), "NaT", "m8[us]"), pd.notna(dates)
+    try:
+        found[present] = np.asarray(dates)[present] - origin
+    except TypeError as error:
+        raise InvalidTypeError(
+            f"{what} must hold numbers, or dates of the calendar {origin.calendar!r}: {error}."
+        ) from error
+    return found
+
+
+def _after(origin: Any, durations: Any) -> Any:
+    found, present = np.full(np.shape(durations), np.nan, object), ~np.isnat(durations)
+    found[present] = origin + np.asarray(durations)[present].astype(object)
+    return found
+
+
 def _dims(data: Any, dim: Any) -> list[Hashable]:
     if dim is None or dim is ...:
         return list(data.dims)
@@ -143,6 +179,9 @@ def _dims(data: Any, dim: Any) -> list[Hashable]:
 def weights_of(data: Any, weights: Any, dims: list[Hashable]) -> Any:
     """As a variable. A plain array has `dims`, or all of a DataArray's."""
     xr = require("xarray")
+    if isinstance(weights, str):
+        with blaming("weights"):
+            weights = data[weights]
     if isinstance(weights, xr.DataArray):
         with blaming("weights"):
             xr.align(data, weights, join="exact", copy=False)

@@ -32,7 +32,8 @@ def quantile_along(
     ----------
     data
         An xarray DataArray or Dataset, or a Dask, NumPy or CuPy array, of numbers, booleans, times
-        or durations. A Dataset's variables that lack the dimensions are kept as they are.
+        or durations. xarray's may also hold cftime's dates, in the calendar of their index. A
+        Dataset's variables that lack the dimensions are kept as they are.
     q
         A number from 0 to 1, or a list of them.
     dim
@@ -47,9 +48,9 @@ def quantile_along(
         With `by`, an odd number of steps. Each step lends its group so many, centred on itself, as
         with `rolling(center=True).construct`. They are not copied.
     weights
-        Finite and not negative. A DataArray is matched by dimension, and must have the data's
-        coordinates. A plain array has the shape of the reduced axes, or else all the data's axes,
-        of which any may have length 1.
+        Finite and not negative. A DataArray, or the name of one in the data, is matched by
+        dimension, and must have the data's coordinates. A plain array has the shape of the reduced
+        axes, or else all the data's axes, of which any may have length 1.
     method
         Any of `numpy.quantile`'s, but with weights only "inverted_cdf".
 

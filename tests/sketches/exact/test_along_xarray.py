@@ -120,11 +120,26 @@ def test_a_window_is_rolling_construct(calendar):
     assert_same(found.compute(), lent.groupby("time.month").quantile(0.9, ["time", "window"]))
 
 
+@pytest.mark.parametrize("lazy", [False, True])
+def test_dates_of_a_models_calendar_such_as_the_bounds_of_steps(lazy):
+    pytest.importorskip("cftime")
+    data = grid(calendar="360_day")[["tas"]]
+    data["time_bnds"] = ("time", "bnds"), np.c_[data.time, data.indexes["time"].shift(9, "D")]
+    given = data.chunk(time=8) if lazy else data
+    for q, dim in (0.5, "time"), ([0.25, 1], "time"), (0.5, None):
+        assert_same(ds.quantile_along(given, q, dim).compute(), data.quantile(q, dim))
+    found = ds.quantile_along(given, 0.5, "time", by="time.month")
+    assert dask.is_dask_collection(found.time_bnds) == lazy
+    assert_same(found.compute(), data.groupby("time.month").quantile(0.5, "time"))
+    with pytest.raises(ds.StrataError, match=r"'note' must hold numbers, or dates of .*'360_day'"):
+        ds.quantile_along(given.assign(note=data.phase.astype(object)), 0.5, "time")
+
+
 def test_weights_are_matched_by_dimension():
     data, options = grid()[["tas", "storms"]], {"method": "inverted_cdf"}
-    for weights in np.cos(np.deg2rad(data.lat)), data.area.T.chunk(lat=2), data.area.values:
+    for weights in np.cos(np.deg2rad(data.lat)), data.area.T.chunk(lat=2), data.area.values, "area":
         found = ds.quantile_along(data, 0.4, ["lat", "lon"], weights=weights, **options)
-        full = data.area if isinstance(weights, np.ndarray) else weights.broadcast_like(data.area)
+        full = weights.broadcast_like(data.area) if hasattr(weights, "dims") else data.area
         values = data.tas.transpose("time", ...).values.reshape(N, -1)
         flat = np.broadcast_to(full.transpose("lat", "lon").values.ravel(), values.shape)
         wanted = data.quantile(0.4, ["lat", "lon"])
@@ -158,7 +173,7 @@ def test_types_attributes_and_names_follow_xarray():
         ({"dim": 0}, "no dimension 0"),
         ({"dim": "lat"}, "Variable 'name' must hold numbers"),
         ({"by": "time.mnth"}, "by does not fit the data.*mnth"),
-        ({"by": "nothing"}, "by does not fit the data.*nothing"),
+        ({"by": "nothing"}, "by does not fit the data: not found.*nothing"),
         ({"by": [1, 2]}, f"each of the {N} steps of 'time'"),
         ({"by": xr.DataArray([1, 2], dims="time")}, "length does not match"),
         ({"by": "lat"}, "runs along 'lat'"),
