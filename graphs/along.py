@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import dask
@@ -29,7 +30,7 @@ from dask_strata.graphs.io import arrays
 from dask_strata.graphs.io.arrays import Chunks
 from dask_strata.graphs.memory import MEMORY_LIMIT
 from dask_strata.graphs.sketching import WeightedFeed, summary_graph
-from dask_strata.sketches.exact import tiles
+from dask_strata.sketches.exact import packing, tiles
 from dask_strata.sketches.exact.tiles import Question
 
 #: The least and the most bytes of a tile and its answers, unless that is over a sixteenth of its
@@ -39,6 +40,10 @@ TILE_BYTES = 2**22, 2**27
 SERIES_VALUES, _BYTES_A_VALUE = 2**24, 64
 #: A smaller piece of a tile costs less to copy than to schedule.
 _PIECE_BYTES = 2**20
+#: Between workers, a smaller piece costs more to handle than to move twice.
+_SENT_BYTES = 2**15
+#: With fewer values of a cell in a block, its flag costs about what leaving it out would save.
+_FLAGGED_FROM = 16
 _BRACKET_EPS = 1e-3
 _ADVICE = "Give the array smaller chunks along the axes that stay."
 
@@ -95,42 +100,80 @@ def _with_cells(question: Question, cells: tuple[Any, ...], others: tuple[Any, .
 
 def _by_tiles(array: Any, weights: Any, question: Question) -> Any:
     (threads, memory), cell_bytes = _capacity(), _cell_bytes(array, weights, question)
-    n_cells, first = math.prod(question.of_cells(array.shape)), question.axes[0]
+    n_cells, axes = math.prod(question.of_cells(array.shape)), question.axes
     most = int(min(TILE_BYTES[1], memory / 16))
-    size = min(max(TILE_BYTES[0], n_cells * cell_bytes / (4 * threads)), most)
-    given = arrays.chunks_of(array)
-    cells = arrays.split(question.of_cells(given), size / cell_bytes)
-    whole = _with_cells(question, cells, tuple((own,) for own in array.shape))
+    tile_cells = min(max(TILE_BYTES[0], n_cells * cell_bytes / (4 * threads)), most) / cell_bytes
     if not dask.is_dask_collection(array):
-        array = arrays.in_chunks(array, whole)
+        array = arrays.in_chunks(array, arrays.chunks_of(array))
     elif run.on_cluster():
-        # Dask first joins chunks up to this limit, and holds several of them and their copies.
-        array = array.rechunk(whole, block_size_limit=most // 2)
+        array = _moved(array, question, tile_cells, most)
     else:
-        # In one process nothing need move, since the kernels read a tile as views of its blocks.
-        tile_step = math.prod(map(max, whole)) / array.shape[first] * array.dtype.itemsize
-        block_step = math.prod(map(max, given)) / max(given[first]) * array.dtype.itemsize
-        steps = arrays.merged(given[first], min(_PIECE_BYTES / tile_step, most / block_step))
-        array = array.rechunk({first: steps})
-        array = arrays.cut(array, _with_cells(question, cells, array.chunks))
-        array = array.rechunk(dict.fromkeys(question.axes[1:], -1))
+        array = _waiting(array, weights, question, tile_cells, most)
+    cells = arrays.split(question.of_cells(array.chunks), tile_cells)
     below = [array]
     if weights is not None:
-        own = (each if size > 1 else (1,) for each, size in zip(whole, weights.shape, strict=True))
-        below.append(weights := arrays.in_chunks(weights, tuple(own)))
-    name = f"along_select-{tokenize(below, question, run.device_setting())}"
+        pairs = zip(_whole(array, question, cells), weights.shape, strict=True)
+        own = tuple(each if size > 1 else (1,) for each, size in pairs)
+        below.append(weights := arrays.in_chunks(weights, own))
+    name = f"along_select-{tokenize(below, question, cells, run.device_setting())}"
     settings = f"along_settings{name.removeprefix('along_select')}"
-    tasks: dict[Any, Any] = {settings: DataNode(settings, (question, run.device_setting()))}
-    for cell in np.ndindex(*map(len, cells)):
-        at, key = _with_cells(question, cell, (0,) * array.ndim), (name, 0, 0, *cell)
-        keys = (
-            (array.name, *at[:first], i, *at[first + 1 :]) for i in range(array.numblocks[first])
-        )
-        given = None
+    counts = [array.numblocks[axis] for axis in axes]
+    tasks: dict[Any, Any] = {settings: DataNode(settings, (question, counts, run.device_setting()))}
+    homes = product(*map(arrays.homes, question.of_cells(array.chunks), cells))
+    for cell, home in zip(np.ndindex(*map(len, cells)), homes, strict=True):
+        at = list(_with_cells(question, tuple(own for own, _ in home), (0,) * array.ndim))
+        slices = _with_cells(question, tuple(own for _, own in home), (slice(None),) * array.ndim)
+        key, blocks, given = (name, 0, 0, *cell), [], None
+        for steps in np.ndindex(*counts):
+            for axis, step in zip(axes, steps, strict=True):
+                at[axis] = step
+            blocks.append(TaskRef((array.name, *at)))
         if weights is not None:
-            given = TaskRef((weights.name, *map(int.__mod__, at, weights.numblocks)))
-        tasks[key] = Task(key, _tile, List(*map(TaskRef, keys)), given, TaskRef(settings))
+            place = _with_cells(question, cell, (0,) * array.ndim)
+            given = TaskRef((weights.name, *map(int.__mod__, place, weights.numblocks)))
+        tasks[key] = Task(key, _tile, List(*blocks), slices, given, TaskRef(settings))
     return _result(name, tasks, below, question, cells, array)
+
+
+def _whole(array: Any, question: Question, cells: Chunks) -> Chunks:
+    """The chunks of tiles that have these `cells`."""
+    return tuple(_with_cells(question, cells, tuple((own,) for own in array.shape)))
+
+
+def _moved(array: Any, question: Question, tile_cells: float, most: int) -> Any:
+    """On a cluster, each tile becomes one block.
+
+    A block sends a piece to every tile of its cells, so pieces grow as the square of the data. Once
+    they are too small, they go by way of wider tiles that hold only some of the steps.
+    """
+    given, first = question.of_cells(array.chunks), question.axes[0]
+    n_pieces = math.prod(map(max, given)) / max(1, tile_cells)
+    # Dask first joins chunks up to this limit, and holds several of them and their copies.
+    limit = most // 2
+    if n_pieces > max(1, limit / _SENT_BYTES):
+        given = arrays.split(given, max(1, tile_cells) * math.sqrt(n_pieces))
+        chunks = list(_with_cells(question, given, array.chunks))
+        step_bytes = math.prod(map(max, chunks)) / max(chunks[first]) * array.dtype.itemsize
+        chunks[first] = arrays.merged(chunks[first], limit / step_bytes)
+        array = array.rechunk(tuple(chunks), block_size_limit=limit)
+    whole = _whole(array, question, arrays.split(given, tile_cells))
+    return array.rechunk(whole, block_size_limit=limit)
+
+
+def _waiting(array: Any, weights: Any, question: Question, tile_cells: float, most: int) -> Any:
+    """In one process nothing need move, since the kernels read a tile as views of its blocks."""
+    given, first, in_memory = array.chunks, question.axes[0], arrays.is_in_memory(array)
+    whole = _whole(array, question, arrays.split(question.of_cells(given), tile_cells))
+    tile_step = math.prod(map(max, whole)) / array.shape[first] * array.dtype.itemsize
+    block_step = math.prod(map(max, given)) / max(given[first]) * array.dtype.itemsize
+    steps = arrays.merged(given[first], min(_PIECE_BYTES / tile_step, most / block_step))
+    array = array.rechunk({first: steps})
+    if in_memory or all(array.numblocks[axis] == 1 for axis in question.axes):
+        return array
+    n_first = max(question.axes) + 1
+    if _vary_by_cell(weights, question) or math.prod(array.chunksize[:n_first]) < _FLAGGED_FROM:
+        n_first = array.ndim
+    return array.map_blocks(packing.packed, n_first, meta=meta_from_array(array))
 
 
 def _result(
@@ -141,11 +184,22 @@ def _result(
     return arrays.array_of(name, tasks, below, chunks, like, question.dtype)
 
 
-def _tile(pieces: list[Any], weights: Any, settings: tuple[Question, str]) -> Any:
-    question, device_setting = settings
+def _tile(
+    blocks: list[Any], slices: tuple[slice, ...], weights: Any,
+    settings: tuple[Question, list[int], str],
+) -> Any:  # fmt: skip
+    question, counts, device_setting = settings
+    pieces, kept = packing.aligned([packing.part_of(own, slices) for own in blocks])
+    if kept is not None and not kept.any():
+        cells = *question.of_cells(pieces[0].shape[:-1]), *kept.shape
+        return np.full((len(question.q), question.n_groups, *cells), np.nan, question.dtype)
+    if kept is not None and weights is not None:
+        weights = weights.reshape(weights.shape[: pieces[0].ndim])
     device = run.task_device(device_setting, data_on_gpu=on_gpu(pieces[0]))
     with gpu_memory_advice(_ADVICE) if device == "cuda" else nullcontext():
-        return tiles.quantiles(pieces, weights, question, device)
+        pieces = tiles.joined(pieces, question.axes, counts)
+        found = tiles.quantiles(pieces, weights, question, device)
+    return found if kept is None else packing.spread(found, kept)
 
 
 def _too_long(array: Any, weights: Any, question: Question) -> Any:

@@ -4,14 +4,13 @@ import math
 import uuid
 from collections.abc import Iterator, Sequence
 from itertools import pairwise, product
-from operator import getitem
 from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
 from dask.array.utils import meta_from_array
-from dask.highlevelgraph import HighLevelGraph
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, Task, TaskRef
 from dask.tokenize import tokenize
 
@@ -73,21 +72,20 @@ def in_chunks(array: Any, chunks: Chunks) -> Any:
     return array_of(name, tasks, (), chunks, array, array.dtype)
 
 
-def cut(array: Any, chunks: Chunks) -> Any:
-    """A Dask array in the finer chunks that `split` gave, as views. `rechunk` would copy them."""
-    if chunks == array.chunks:
-        return array
-    homes = []
-    for old, new in zip(array.chunks, chunks, strict=True):
-        firsts, starts = np.cumsum([0, *old[:-1]]), np.cumsum([0, *new[:-1]])
-        at = np.arange(len(old)) if old == new else np.searchsorted(firsts, starts, "right") - 1
-        inside = zip(at.tolist(), (starts - firsts[at]).tolist(), new, strict=True)
-        homes.append([(i, slice(start, start + size)) for i, start, size in inside])
-    name, tasks = f"cut-{tokenize(array, chunks)}", {}
-    for place, home in zip(np.ndindex(*map(len, chunks)), product(*homes), strict=True):
-        block, slices = zip(*home, strict=True)
-        tasks[name, *place] = Task((name, *place), getitem, TaskRef((array.name, *block)), slices)
-    return array_of(name, tasks, [array], chunks, array, array.dtype)
+def homes(chunks: Sequence[int], finer: Sequence[int]) -> list[tuple[int, slice]]:
+    """Along one axis, the block of each of the `finer` chunks that `split` gave, and its slice."""
+    firsts, starts = np.cumsum([0, *chunks[:-1]]), np.cumsum([0, *finer[:-1]])
+    at = np.searchsorted(firsts, starts, "right") - 1
+    inside = zip(at.tolist(), (starts - firsts[at]).tolist(), finer, strict=True)
+    return [(i, slice(start, start + size)) for i, start, size in inside]
+
+
+def is_in_memory(array: Any) -> bool:
+    """Whether a Dask array's blocks are values in its graph, as after `persist` or `from_array`."""
+    layer = array.dask.layers.get(array.name)
+    return isinstance(layer, MaterializedLayer) and isinstance(
+        layer.get((array.name, *[0] * array.ndim)), DataNode | np.ndarray
+    )
 
 
 def broadcast(array: Any, chunks: Chunks) -> Any:

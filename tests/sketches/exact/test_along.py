@@ -10,6 +10,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse
+from dask.array.rechunk import intersect_chunks
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
@@ -19,6 +20,7 @@ import dask_strata as ds
 from dask_strata.device import to_host
 from dask_strata.graphs import along, run
 from dask_strata.sketches import cpu
+from dask_strata.sketches.exact import packing
 from dask_strata.sketches.exact.methods import METHODS, blends
 
 Q = [0, 0.1, 0.25, 0.5, 0.9, 1]
@@ -79,6 +81,9 @@ def planned(plan):
         if plan == "tiles":
             patch.setattr(along, "TILE_BYTES", (1, 4000))
             patch.setattr(along, "_PIECE_BYTES", 16)
+            patch.setattr(along, "_SENT_BYTES", 1)
+            patch.setattr(along, "_FLAGGED_FROM", 1)
+            patch.setattr(along.arrays, "is_in_memory", lambda _: False)
         elif plan == "long":
             patch.setattr(cpu, "SIDE_BY_SIDE", 0)
             patch.setattr(cpu.CpuKernels, "slab_values", 300)
@@ -324,6 +329,56 @@ def test_without_a_cluster_large_data_is_read_band_by_band(monkeypatch):
     assert_array_equal(found.compute(), np.quantile(values, 0.5, 0))
     assert max(held) <= values.nbytes / 2
     assert len(reads) == 4 * len(held)
+
+
+@pytest.mark.parametrize("axes", [(1,), (1, 0), (2, 1)])
+@pytest.mark.parametrize("missing", ["same", "changing", "some blocks"])
+def test_cells_without_values_in_a_block(missing, axes):
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(2, 60, 7, 12))
+    values[..., :2, :] = values[..., 5] = values[..., rng.random((7, 12)) < 0.3] = np.nan
+    if missing == "changing":
+        values[:, :20, rng.random((7, 12)) < 0.5] = values[:, 40:, 3:5] = np.nan
+        values[1, 39, 0, 0] = 7
+    elif missing == "some blocks":
+        values[:, 20:40] = rng.normal(size=(2, 20, 7, 12))
+    data = da.from_array(values, (1, 20, (4, 0, 3), (9, 3))) + 0
+    weights = rng.integers(1, 4, [size if a in axes else 1 for a, size in enumerate(values.shape)])
+    with planned("tiles"):
+        found = ds.quantile_along(data, Q, axes)
+        heavy = ds.quantile_along(data, Q, axes, weights=weights, method="inverted_cdf")
+    assert_array_equal(found.compute(), by_numpy(values, Q, axes))
+    assert_array_equal(heavy.compute(), weighted(values, Q, axes, weights))
+
+
+def test_blocks_wait_without_their_missing_cells_unless_they_are_in_memory(monkeypatch):
+    values, held, original = np.ones((64, 10, 10)), [], packing.packed
+    values[:, :, 3:] = np.nan
+    monkeypatch.setattr(along, "_PIECE_BYTES", 16)
+    monkeypatch.setattr(packing, "packed", lambda *a: held.append(own := original(*a)) or own)
+    data = da.from_array(values, (16, 10, 10))
+    for own, size in (data, 0), ((data + 0).persist(), 0), (data + 0, 64 * 30):
+        assert_array_equal(ds.quantile_along(own, 0.5, 0).compute(), values[0])
+        assert sum(each.values.size for each in held) == size
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("client")
+def test_pieces_between_workers_grow_slower_than_the_square_of_the_data(monkeypatch):
+    values, moves = np.random.default_rng(0).normal(size=(64, 8, 8)), []
+    original = da.Array.rechunk
+
+    def rechunk(array, chunks, **options):
+        if "method" not in options:
+            pieces = intersect_chunks(array.chunks, chunks)
+            moves.append(sum(map(len, pieces)))
+        return original(array, chunks, **options)
+
+    monkeypatch.setattr(da.Array, "rechunk", rechunk)
+    monkeypatch.setattr(along, "TILE_BYTES", (1, 1024))
+    found = ds.quantile_along(da.from_array(values, (1, 8, 8)), 0.5, 0)
+    assert 0 < sum(moves) <= 64 * 64 / 4
+    assert_array_equal(found.compute(), np.quantile(values, 0.5, 0))
 
 
 @pytest.mark.slow

@@ -84,11 +84,21 @@ def checked_weights(weights: Any) -> Any:
     return weights
 
 
+def joined(blocks: Sequence[Any], axes: Sequence[int], counts: Sequence[int]) -> list[Any]:
+    """Plain pieces along the first of `axes`, from a grid of so many blocks along each."""
+    if any(isinstance(own, np.ma.MaskedArray) for own in blocks):
+        blocks = [*map(np.ma.asarray, blocks)]
+    pieces = [*map(plain, blocks)]
+    for axis, n in zip(axes[:0:-1], counts[:0:-1], strict=True):
+        if n > 1:
+            xp = array_module(pieces[0])
+            pieces = [xp.concatenate(pieces[i : i + n], axis) for i in range(0, len(pieces), n)]
+    return [own for own in pieces if own.size]
+
+
 def quantiles(pieces: Sequence[Any], weights: Any, question: Question, device: Device) -> Any:
     """Quantiles by groups by the axes that stay. `weights` broadcast to the pieces, end to end."""
-    if any(isinstance(own, np.ma.MaskedArray) for own in pieces):
-        pieces = [*map(np.ma.asarray, pieces)]
-    series = _series([plain(own) for own in pieces if own.size], weights, question)
+    series = _series(pieces, weights, question)
 
     def ranks_of(total: Floats) -> Floats:
         if not np.isfinite(total).all():
