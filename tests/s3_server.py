@@ -64,7 +64,7 @@ class Server:
             late = len(self.requests) - 1 - start - number
             if is_broken := late == 0 or (how == "dies" and late > 0):
                 broken.append((method, path))
-            return is_broken
+            return bool(is_broken)
 
         setattr(self, "loses" if how == "lost" else "fails", hook)
         return broken

@@ -166,9 +166,10 @@ class Gate:
             found = [f for f in found if _is_worse(f, known.get((f.column, f.check)))]
 
         def swollen(share: str) -> set[Hashable]:
-            added = whole.figures[share][0] - before.figures[share][0]
+            had = before.figures[share][0]
             limit = self.learnt[share].without_floor(whole.figures[f"{share}_chance"][0])
-            return set(self.names[added > limit])
+            # A partition that was unusual already may go on so.
+            return set(self.names[whole.figures[share][0] - had > np.maximum(limit, had)])
 
         # Part of a day may have any distribution, but the rest must not hide what no day has: other
         # values, a column less, or far more gaps or repeats of one value.

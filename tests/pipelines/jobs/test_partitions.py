@@ -113,6 +113,9 @@ def test_what_was_accepted_is_not_held_against_a_late_file(twelve_days):
     assert run(accept=name(12))["accepted"] == [name(12)]
     deliver(12, [1], shift=1)
     assert run()["status"] == "published"
+    write(name(13), 0, day(13, 900).assign(y=lambda rows: rows.y.where(rows.x > 0)))
+    run(accept=name(13)), write(name(13), 1, day(14, 20).assign(y=np.nan))
+    assert run()["status"] == "published"
     deliver(11, [2], rows=3)
     assert held(run()) == {name(11): ["rows"]}
     deliver(11, [2], rows=4)
