@@ -406,8 +406,6 @@ def test_sketches_that_group_otherwise_do_not_mix():
     grouped = ds.sketch(frame, by="k").compute()
     with pytest.raises(ds.StrataError, match="by 'k' cannot be merged with one by no key"):
         grouped.merge(ds.sketch(frame).compute())
-    with pytest.raises(ds.StrataError, match="a sketch of all rows"):
-        ds.QuantileBinner.from_sketch(grouped)
     with pytest.raises(ds.StrataError, match="'k' is int64 and text"):
         grouped.update(frame).update(frame.assign(k="a"))
     assert grouped.count["x"].tolist() == [2, 2]

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from dask_strata.errors import InvalidTypeError
-from dask_strata.partition import framed, name_index
+from dask_strata.partition import framed, is_sparse, name_index
 
 Record = dict[Hashable, Any]
 _DEEPEST = 64
@@ -15,7 +15,8 @@ _DEEPEST = 64
 
 def as_records(data: Any) -> list[Record] | None:
     """The rows of a dict or of a list of dicts, or None if `data` is neither."""
-    rows = [data] if isinstance(data, dict) else data
+    # SciPy's DOK matrices are dicts too.
+    rows = [data] if isinstance(data, dict) and not is_sparse(data) else data
     if not (isinstance(rows, list | tuple) and rows and isinstance(rows[0], dict)):
         return None
     for i, row in enumerate(rows):

@@ -86,7 +86,8 @@ class Network:
         }
         self.width = architecture.members * architecture.embedding
         self.fine = fine.to(device)
-        self.bins = (knots - 1).clamp(1, architecture.bins).float().to(device)
+        self._host_bins = (knots - 1).clamp(1, architecture.bins).float()
+        self.bins = self._host_bins.to(device)
         cycles = torch.logspace(0, math.log10(architecture.top_cycles), architecture.waves)
         self.frequencies = (2 * math.pi / TOP_RANK * cycles).to(device)
         edges = torch.arange(architecture.bins + 1, device=device)
@@ -127,7 +128,7 @@ class Network:
                 weights[name] = torch.full(size, 1.0 if name.endswith("gain") else 0.0)
         if "steps" in weights and self.architecture.roughness > 1:
             # The fewer values a column has, the more it starts as a table of unrelated vectors.
-            roughness = self.architecture.roughness * (7 / self.bins.cpu()) ** 2
+            roughness = self.architecture.roughness * (7 / self._host_bins) ** 2
             weights["steps"] *= roughness.clamp(1, self.architecture.roughness)[:, None, None]
         return {name: array.to(self.device) for name, array in weights.items()}
 
