@@ -186,3 +186,9 @@ def test_dropout_keeps_the_mean_and_spares_short_vectors_and_other_cells():
     assert set(np.unique(first[:, 4:-3])) == {0, 2000}
     assert first.mean() == pytest.approx(1000, rel=0.01)
     assert (first != second).mean() > 0.4
+
+
+def test_the_mean_of_a_few_vectors_is_not_kept():
+    few, enough = (scale_of(VALUES[:n]) for n in (4, 5))
+    assert not np.any([few.centres, few.gains])
+    np.testing.assert_allclose(enough.centres, VALUES[:5].mean(0), rtol=1e-4)

@@ -199,15 +199,16 @@ class VectorScale:
     """An element's code is its distance from its centre times its gain, rounded and clipped."""
 
     centres: Floats
-    #: 0 for an element that never varied.
+    #: 0 for an element that never varied. One from so few rows as to give them away has neither.
     gains: Floats
 
     @classmethod
     def of(cls, moments: Moments) -> Self:
         spread = np.sqrt(moments.squares / np.maximum(moments.count, 1))
-        varies = spread > 1e-14 * np.abs(moments.mean)
+        is_common = moments.count >= LEAST_ROWS
+        varies = is_common & (spread > 1e-14 * np.abs(moments.mean))
         gains = np.divide(VECTOR_UNIT, spread, out=np.zeros_like(spread), where=varies)
-        return cls(moments.mean, gains)
+        return cls(np.where(is_common, moments.mean, 0), gains)
 
     @property
     def n_codes(self) -> int:
