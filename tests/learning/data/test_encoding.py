@@ -74,7 +74,7 @@ def test_sparse_rows_keep_their_stored_entries_only():
         assert rows.ranks.shape == (3, 0)
         assert rows.entries.indptr.tolist() == [0, 1, 2, 3]
         assert rows.entries.indices.tolist() == [1, 1, 2]
-        np.testing.assert_allclose(rows.entries.data, np.arcsinh([0.5, 2, -1]), rtol=1e-6)
+        np.testing.assert_allclose(rows.entries.data, np.arcsinh([2, 8, -3] / np.cbrt(48)), rtol=1e-6)
 
 
 def test_a_sparse_feature_of_infinities_is_not_lost():
@@ -103,3 +103,17 @@ def test_labels_are_numbered_in_order_and_each_unseen_one_below_zero():
     assert (a, b) == (0, 1)
     assert max(y, z) < 0
     assert z != y == y_again == encoded(encoder, later[4:5], "label").labels[0]
+
+
+def test_sparse_features_share_a_unit_unless_they_are_far_from_it():
+    matrix = scipy.sparse.csr_array(np.array([[1, 2, 1e-6, 1e6], [2, 4, 0, 0]]))
+    common = 16 ** (1 / 6)
+    units = surveyed(matrix, [0, 1])[0].sparse_units
+    np.testing.assert_allclose(units, [common, common, 4e-6, 1e6 / 4], rtol=1e-5)
+
+
+@pytest.mark.parametrize("no_data", [-3.4e38, 3.4e38])
+def test_a_wild_value_leaves_the_distances_between_the_others(no_data):
+    frame = pd.DataFrame({"a": [no_data, *range(8)], "b": 2.0 * np.arange(9), "label": 0})
+    steps = np.diff(surveyed(frame)[0].shape.knot_values)[:, 1:-1]
+    np.testing.assert_allclose(steps[1] / steps[0], 2)

@@ -52,7 +52,7 @@ class Encoder:
         )
 
     def _knot_values(self) -> NDArray[np.float64] | None:
-        """Each column starts at 0. All are scaled alike, so that no distance overflows."""
+        """Each column's middle knot is 0. All are scaled alike, so that no distance overflows."""
         if not 0 < len(self.scale.names) <= FEW_COLUMNS:
             return None
         steps = np.linspace(0, 1, max(2, *self.scale.n_knots))
@@ -60,8 +60,8 @@ class Encoder:
         for i in np.flatnonzero(self.scale.n_knots):
             keys, levels, _ = self.scale.segments[i]
             raw = types.raw_of(keys, self.scale.types[i]) / 4
-            values[i] = np.interp(steps, levels, raw - raw[0])
-        return np.asarray(values / (values.max() or 1))
+            values[i] = np.interp(steps, levels, raw - raw[len(raw) // 2])
+        return np.asarray(values / (np.abs(values).max() or 1))
 
     def encode(self, partition: Partition, layout: FeatureLayout) -> Rows:
         """The partition's rows. If the layout has a label, only those rows that have one."""

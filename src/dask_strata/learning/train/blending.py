@@ -139,7 +139,7 @@ class Blending:
             common |= {"ranks": ranks, "columns": np.array(columns)}
             # In their own units, as coordinates are, and then each in units of its spread.
             for own in values, values / values.std(1, keepdims=True).clip(1e-300):
-                yield {**common, "values": own / (own.max() or 1)}
+                yield {**common, "values": own / (np.abs(own).max() or 1)}
 
     def _important(self, weights: Weights, judges: Rows, trial: "_Trial") -> list[int]:
         costs = []
