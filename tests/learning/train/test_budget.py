@@ -63,3 +63,14 @@ def test_cooling_down_brings_the_end_forward_without_a_jump():
     assert schedule.last_step == 250
     assert after[0] == pytest.approx(before[-1], abs=0.01)
     assert after[-1] < 0.02
+
+
+@pytest.mark.parametrize("step", [200, 2000])
+def test_weights_shrink_as_far_however_long_the_fit_was(step):
+    schedule = Schedule(100 * step)
+    assert schedule.shrinkage(1) == 0
+    schedule.cool_down(step, shrinking=True)
+    paces = schedule.paces(step, schedule.last_step - step, math.inf)
+    assert len(paces) == step
+    assert sum(map(schedule.shrinkage, paces)) == pytest.approx(12 * np.mean(paces))
+    assert paces[-1] < 0.02

@@ -13,6 +13,7 @@ from dask_strata.learning.model.scoring import Scorer
 from dask_strata.learning.model.snapshot import Snapshot
 from dask_strata.learning.train import timekeeper
 from dask_strata.learning.train.contracts import Hooks, TrainingPlan
+from dask_strata.learning.train.history import History
 from dask_strata.learning.train.loop import train
 from dask_strata.learning.train.step import Step
 
@@ -209,3 +210,27 @@ def test_running_out_of_gpu_memory_names_the_settings_and_holds_no_tensor(
     with pytest.raises(MemoryError, match=r"2.00 GiB.*class_sample_rate.*batch_size") as caught:
         fit(*stripes(40, 3), TrainingPlan(), device="cuda")
     assert caught.value.__context__ is None
+
+
+@pytest.mark.parametrize(
+    ("loss", "latest", "is_noise"),
+    [(0.45, 0.6, True), (0.1, 0.6, False), (0.45, 0.502, False), (0.45, None, False)],
+)
+def test_noise_is_a_loss_that_worsens_from_near_the_training_loss(loss, latest, is_noise):
+    best = {"step": 5, "loss": loss, "validation_log_loss": 0.5}
+    last = {"step": 9, "loss": 0.01} | ({"validation_log_loss": latest} if latest else {})
+    assert History([best, last], best_step=5).has_learnt_noise() is is_noise
+
+
+@pytest.mark.slow
+def test_weights_shrink_on_noise_also_through_a_checkpoint(monkeypatch):
+    monkeypatch.setattr(History, "has_stalled", lambda history: len(history.records) > 1)
+    (shape, rows), plan = stripes(256, 2), TrainingPlan(max_epochs=9, batch_size=16)
+    sizes = []
+    for is_noise in False, True:
+        monkeypatch.setattr(History, "has_learnt_noise", lambda _, said=is_noise: said)
+        model, saved = checkpoints(shape, rows, plan, 1)
+        sizes.append(np.abs(model.body["layer0.gain"]).mean())
+    assert sizes[1] < sizes[0] / 4
+    again, _ = fit(shape, rows, plan, resume=saved[48])
+    np.testing.assert_array_equal(again.body["layer0.gain"], model.body["layer0.gain"])

@@ -96,7 +96,7 @@ class Body:
         # A corner's share along an axis is the distance from the other side of the cell.
         across, up = (
             graph.Sub(x, np.array([1, 0, 1, 0], np.float32)),
-            graph.Sub(y, np.float32([1, 1, 0, 0])),
+            graph.Sub(y, np.array([1, 1, 0, 0], np.float32)),
         )
         shares = graph.Unsqueeze(graph.Abs(graph.Mul(across, up)), axis)
         found = graph.Gather(GAIN * self._weights("corners"), rows, axis=1)
