@@ -277,12 +277,15 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         -----------
         With `warm_start=True` and a model, the features are the model's, matched as in `predict`,
         and their encoding and the network's sizes stay. New classes and categories are added. New
-        terms of a text are not, and a number beyond the first fit's range counts as its end.
+        terms of a text are not, and a number beyond the first fit's range counts as its end. So a
+        numeric column that was constant or empty stays unused.
 
         To remember what the new rows lack, each worker rank makes up rows, has the earlier model
-        label them, and trains on those too. They count in `epochs` and in the training figures. A
-        class that gets none is left out of the loss, as are all absent classes of a model with
-        over 32,768 or so. Rows that the earlier model kept are dropped.
+        label them, and trains on those too, unless a real row beside them shows the label to be
+        wrong. They count in `epochs` and in the training figures. A class that gets none is left
+        out of the loss, as are all absent classes of a model with over 32,768 or so. Rows that the
+        earlier model kept are dropped, and `neighbours` keeps new ones only if they cover every
+        class. A regressor makes up no rows, so it relies on a sample of the old ones.
 
         Resuming
         --------

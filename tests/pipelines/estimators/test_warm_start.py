@@ -1,12 +1,15 @@
 """A second fit goes on from the first."""
 
 import dask
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.spatial import KDTree
 
 import dask_strata as ds
 from dask_strata.learning.model import warm
+from dask_strata.learning.train.history import History
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model is no better")
 CENTRES = np.random.default_rng(0).normal(size=(12, 6)) * 2.5
@@ -113,3 +116,54 @@ def test_other_data_is_refused_and_the_model_stays(stored, change, message):
     with pytest.raises(ds.StrataError, match=message):
         model.fit(change(rows), "label")
     np.testing.assert_array_equal(model.predict_proba(rows), before)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n_shards", [1, 2])
+def test_a_new_class_takes_over_the_rows_of_an_old_one(n_shards):
+    def rows(labels):
+        return pd.DataFrame({"kind": np.repeat([*"abcd"], 100), "label": np.repeat(labels, 100)})
+
+    model = learner(max_epochs=3, random_state=0).fit(rows([0, 1, 2, 2]), "label")
+    # With two partitions, only one rank has rows of the new class.
+    later = rows([0, 1, 2, 3])
+    model.set_params(n_shards=n_shards).fit(dd.from_pandas(later, n_shards), "label")
+    assert model.predict_proba(later[::100]).diagonal().min() > 0.8
+
+
+@pytest.mark.slow
+def test_no_vote_is_taken_among_rows_that_lack_a_class():
+    points = np.random.default_rng(0).random((1600, 2))
+    rows = pd.DataFrame(points).add_prefix("x").assign(label=KDTree(points[:40]).query(points)[1])
+    model = learner(max_epochs=2, random_state=0).fit(rows, "label")
+    lacked = rows[rows["label"] < 20]
+    before = model.score(lacked, "label")
+    model.set_params(neighbours=True).fit(rows.drop(lacked.index), "label", validation=0.35)
+    assert model.score(lacked, "label") > 2 / 3 * before > 0.4
+
+
+@pytest.mark.parametrize(
+    ("new", "dtype"),
+    [
+        (pd.Index([2.0, 3.0]), "int32"),
+        (pd.Index([3], dtype="uint8"), "int32"),
+        (pd.Index([2**40]), "int64"),
+        (pd.Index([0.5]), "float64"),
+    ],
+)
+def test_numbers_of_another_type_give_classes_that_are_numbers(new, dtype):
+    rows = pd.DataFrame({"x": 0.0, "label": np.array([1, 2], "int32")})
+    model = learner(max_epochs=1).fit(rows, "label")
+    model.fit(pd.DataFrame({"x": 1.0, "label": new}), "label")
+    assert model.classes_.tolist() == sorted({1, 2, *new})
+    assert model.predict(rows).dtype == dtype
+
+
+@pytest.mark.slow
+def test_weights_that_were_learnt_before_are_not_shrunk(stored, monkeypatch):
+    monkeypatch.setattr(History, "has_stalled", lambda _: True)
+    monkeypatch.setattr(History, "has_learnt_noise", lambda _: True)
+    monkeypatch.setattr(warm, "_MOST_SHARED_WEIGHTS", 0)
+    model, old = ds.ShardedClassifier.load(stored).set_params(n_shards=1), blobs(OLD[1:], 300, 2)
+    model.fit(blobs([0, 1], 400, 1), "label")
+    assert model.evaluate(old, "label")["log_loss"] < 0.5

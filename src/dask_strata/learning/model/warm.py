@@ -42,8 +42,20 @@ def extended(earlier: Encoder, surveyed: Encoder, label: Hashable) -> Encoder:
 def _united(old: pd.Index, new: pd.Index, name: Hashable) -> pd.Index:
     vocabulary.check_comparable(old, new, name)
     new = new[vocabulary.look_up(old, new) < 0]
+    if len(new) and old.dtype.kind in "iuf" and new.dtype.kind in "iuf":
+        old, new = _of_one_type(old, new)
     parts = [ValueCounts(own, np.ones(len(own), np.int64)) for own in (old, new)]
     return ValueCounts.merge(parts)[0].values
+
+
+def _of_one_type(old: pd.Index, new: pd.Index) -> tuple[pd.Index, pd.Index]:
+    """Numbers keep their type if they can. Integers turn into floats where some are missing."""
+    for dtype in (old.dtype, np.result_type(old.dtype, new.dtype)):
+        with np.errstate(all="ignore"):
+            first, second = (pd.Index(own.to_numpy().astype(dtype)) for own in (old, new))
+        if first.tolist() == old.tolist() and second.tolist() == new.tolist():
+            return first, second
+    return old, new
 
 
 def digest(snapshot: Snapshot) -> str:

@@ -6,15 +6,9 @@ That is the mean of their scores, and it is sharded by class as any other model 
 Ranks beyond the most members train too, to keep in step, but add only their share of validation.
 """
 
-import io
-from typing import Any
-
-import numpy as np
 import torch
-from scipy.sparse import csr_array
 from torch import Tensor
 
-from dask_strata.learning.data.rows import Buckets, Rows, Shape
 from dask_strata.learning.model.snapshot import Snapshot
 from dask_strata.learning.model.warm import WarmStart
 from dask_strata.learning.nn.network import Network, Weights, member_name
@@ -22,45 +16,6 @@ from dask_strata.learning.runtime.group import Group
 from dask_strata.learning.train.state import CLASSES, ModelState, TrainingState
 
 _MEMBER = ".member"
-
-
-class PooledRows:
-    """The rows of all ranks, as `Buckets` with one bucket. Building it is a collective."""
-
-    def __init__(self, own: Buckets, shape: Shape, group: Group) -> None:
-        blocks = [own.read(bucket) for bucket in range(len(own.sizes))]
-        self._rows = pooled(Rows.concat(blocks or [Rows.none(shape)]), group)
-        self.sizes = [len(self._rows)]
-
-    def read(self, bucket: int) -> Rows:
-        return self._rows
-
-
-def pooled(own: Rows, group: Group) -> Rows:
-    """Return the rows of all ranks. It is a collective."""
-    mine = torch.frombuffer(bytearray(_as_bytes(own)), dtype=torch.uint8).to(group.device)
-    parts = [part.cpu().numpy().tobytes() for part in group.gather_uneven(mine)]
-    return Rows.concat([*map(_from_bytes, parts)])
-
-
-def _as_bytes(rows: Rows) -> bytes:
-    """Not a pickle, since it crosses the network."""
-    csr, file = rows.entries, io.BytesIO()
-    sparse = (None,) * 4 if csr is None else (csr.shape, csr.data, csr.indices, csr.indptr)
-    arrays = [rows.ranks, rows.categories, rows.labels, rows.weights, rows.vectors, *sparse]
-    file.write(bytes(array is not None for array in arrays))
-    for array in arrays:
-        if array is not None:
-            np.save(file, array, allow_pickle=False)
-    return file.getvalue()
-
-
-def _from_bytes(data: bytes) -> Rows:
-    file = io.BytesIO(data)
-    arrays: list[Any] = [np.load(file) if present else None for present in file.read(9)]
-    ranks, categories, labels, weights, vectors, size, *sparse = arrays
-    entries = None if size is None else csr_array(tuple(sparse), tuple(size))
-    return Rows(ranks, categories, entries, labels, weights, vectors)
 
 
 class EnsembleState(ModelState):

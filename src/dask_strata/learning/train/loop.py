@@ -33,8 +33,9 @@ from dask_strata.learning.runtime.threads import ThreadCount
 from dask_strata.learning.train.blending import Blending
 from dask_strata.learning.train.budget import WARM_UP_STEPS, Budget, Schedule
 from dask_strata.learning.train.contracts import Hooks, Outcome, Progress, StopReason, TrainingPlan
-from dask_strata.learning.train.ensemble import EnsembleState, PooledRows
+from dask_strata.learning.train.ensemble import EnsembleState
 from dask_strata.learning.train.history import History
+from dask_strata.learning.train.pooling import PooledRows
 from dask_strata.learning.train.recipe import Recipe, most_epochs
 from dask_strata.learning.train.rehearsal import Rehearsal
 from dask_strata.learning.train.sizing import recipe_for
@@ -150,7 +151,11 @@ class _TrainingLoop:
             EnsembleState(self._own, self._network, group) if self._recipe.ensemble else self._own
         )
         self._validation = Validation(self._network, self._recipe, validation, self._layout, group)
-        self._blending = Blending(self._network, rows, validation, group, wanted=plan.neighbours)
+        # The rows that are here would outvote every class that they lack.
+        voting = plan.neighbours and not (warm and warm.absent.any())
+        self._blending = Blending(self._network, rows, validation, group, wanted=voting)
+        # Weights too many to average are too many to shrink, and a warm start must not forget.
+        self._may_shrink = self._recipe.averaged and warm is None
         self._budget = Budget()
         self._steps, self._schedule, self._history = 0, Schedule(self._most_steps), History()
         if resume:
@@ -264,8 +269,7 @@ class _TrainingLoop:
         if self._history.add_record(self._steps, epoch, self._time.elapsed, counts) and not final:
             self._state.keep_as_best()
         if not self._schedule.cooled_at and self._history.has_stalled():
-            # Weights too many to average are too many to shrink.
-            shrinking = self._recipe.averaged and self._history.has_learnt_noise()
+            shrinking = self._may_shrink and self._history.has_learnt_noise()
             self._schedule.cool_down(self._steps, shrinking=shrinking)
 
     def _stop_reason(self) -> StopReason:

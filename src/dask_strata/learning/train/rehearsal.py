@@ -3,11 +3,13 @@
 A model keeps no training rows, and a class that the new rows lack would be forgotten within a few
 steps. So each worker rank draws rows at random, has the earlier model label them, and trains on
 those of which it is surest, class by class. A class that gets no such rows is left out of the loss.
+Real rows have the last word: no made-up row repeats an answer where they show it to be wrong.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +22,7 @@ from dask_strata.learning.model.scoring import Scorer
 from dask_strata.learning.model.warm import WarmStart
 from dask_strata.learning.nn.network import Network
 from dask_strata.learning.runtime.group import Group
+from dask_strata.learning.train.pooling import pooled_sample
 
 #: A rank's rows that are drawn for each that it keeps, and the most that it keeps.
 _DRAWN, _MOST_ROWS, _FEWEST_ROWS, _MOST_BYTES = 6, 2**15, 2**10, 2**22
@@ -31,6 +34,10 @@ _ROWS_A_CLASS = 8
 _ABSENT = 4
 #: The share of a made-up row's values that real rows have.
 _REAL = 0.7
+#: So many real rows may overrule made-up ones, each as far away as its so-manyth neighbour.
+_JUDGES, _REACH = 2048, 4
+#: Among more columns, or with vectors or sparse features, made-up rows lie far from all real ones.
+_FEW_COLUMNS = 32
 
 
 class Rehearsal:
@@ -45,18 +52,24 @@ class Rehearsal:
     def __init__(
         self, rows: Buckets, shape: Shape, start: WarmStart, group: Group, seed: int, seconds: float
     ) -> None:
-        self._rows, self._made = rows, []
-        counts = torch.zeros(shape.n_classes if start.is_small else 1, device=group.device)
-        if start.is_small and not shape.bin_means and sum(rows.sizes):
+        self._rows = rows
+        self._made: list[Rows] = []
+        self.unseen = start.absent
+        if shape.bin_means or not start.is_small:
+            return
+        is_narrow = len(shape.knots) + len(shape.n_codes) <= _FEW_COLUMNS
+        is_narrow &= not (shape.n_sparse or shape.vectors)
+        judges = pooled_sample(rows, shape, group, _JUDGES) if is_narrow else Rows.none(shape)
+        made = replace(Rows.none(shape), labels=np.zeros(0, np.int32))
+        if sum(rows.sizes):
             rng = np.random.default_rng([seed, group.rank, 0x4EA5])
-            made = _made_up(rows, start, group.device, rng, seconds)
-            assert made.labels is not None
-            counts += torch.tensor(np.bincount(made.labels, minlength=len(counts))).to(counts)
-            n = len(rows.sizes)
-            self._made = [made.take(np.arange(i, len(made), n)) for i in range(n)]
-        group.add_up(counts)
+            made = _made_up(rows, judges, start, group.device, rng, seconds)
+        assert made.labels is not None
+        counts = torch.tensor(np.bincount(made.labels, minlength=shape.n_classes)).float()
+        group.add_up(counts := counts.to(group.device))
         self.unseen = start.absent & (counts.cpu().numpy() < _ROWS_A_CLASS)
-        self._made = [own.take(np.flatnonzero(~self.unseen[own.labels])) for own in self._made]
+        kept, n = np.flatnonzero(~self.unseen[made.labels]), len(rows.sizes)
+        self._made = [made.take(kept[i::n]) for i in range(n)]
 
     @property
     def sizes(self) -> Sequence[int]:
@@ -69,10 +82,15 @@ class Rehearsal:
 
 
 def _made_up(
-    rows: Buckets, start: WarmStart, device: torch.device, rng: np.random.Generator, seconds: float
+    rows: Buckets,
+    judges: Rows,
+    start: WarmStart,
+    device: torch.device,
+    rng: np.random.Generator,
+    seconds: float,
 ) -> Rows:
-    real = rows.read(int(np.argmax(rows.sizes)))
     network = Network.unpack(start.snapshot.meta, torch.device("cpu"))
+    real, scorer = rows.read(int(np.argmax(rows.sizes))), Scorer(start.snapshot, device)
     n_classes = network.shape.n_classes
     matrices = (size for name, size in network.sizes.items() if name.endswith("matrix"))
     work = sum(map(math.prod, matrices)) + n_classes * network.width
@@ -83,7 +101,7 @@ def _made_up(
         min(_MOST_WORK, _WORK_A_SECOND * seconds) / work / _DRAWN,
     )
     drawn = _random_rows(real, network.shape, max(1, int(_DRAWN * n_kept)), rng)
-    answers, chances = (own[:, 0] for own in Scorer(start.snapshot, device).top_k(drawn, 1))
+    answers, chances = (own[:, 0] for own in scorer.top_k(drawn, 1))
     order = np.lexsort((-chances, answers))
     places = np.arange(len(order)) - np.searchsorted(answers[order], answers[order])
     numbers = np.empty(n_classes, np.int32)
@@ -91,15 +109,41 @@ def _made_up(
     claims = np.where(start.absent[numbers], _ABSENT, 1)
     kept = rng.permutation(order[places < (n_kept * claims / claims.sum())[answers[order]]])
     made = replace(drawn.take(kept), labels=numbers[answers[kept]])
+    if len(judges) > _REACH:
+        said = numbers[scorer.top_k(_as_known(judges, network.shape), 1)[0][:, 0]]
+        made = made.take(np.flatnonzero(~_overruled(made, judges, said)))
     if real.weights is None:
         return made
     return replace(made, weights=np.full(len(made), real.weights.mean(), np.float32))
 
 
+def _overruled(made: Rows, judges: Rows, said: NDArray[np.int32]) -> NDArray[np.bool_]:
+    """Whether each row has the answer that was wrongly `said` of a real row right beside it."""
+    points = _points(judges)
+    reaches = torch.cdist(points, points).kthvalue(_REACH + 1).values.numpy()
+    found = [torch.cdist(block, points).min(1) for block in _points(made).split(_JUDGES)]
+    apart, at = (torch.cat(own).numpy() for own in zip(*found, strict=True))
+    # The margin is for rounding, between rows that are equal.
+    is_beside = apart <= reaches[at] + 1e-6
+    return np.asarray(is_beside & (said != judges.labels)[at] & (said[at] == made.labels))
+
+
+def _points(rows: Rows) -> torch.Tensor:
+    """Ranks lie from 0 to 1, and any two categories about 1 apart, on circles."""
+    angles = np.hstack([rows.categories, 2.4 * rows.categories])
+    return torch.tensor(np.hstack([rows.ranks / TOP_RANK, np.sin(angles), np.cos(angles)]))
+
+
+def _as_known(rows: Rows, earlier: Shape) -> Rows:
+    """The earlier model has no code for a new category."""
+    is_known = rows.categories < np.array(earlier.n_codes)
+    return replace(rows, categories=np.where(is_known, rows.categories, POOLED))
+
+
 def _random_rows(real: Rows, shape: Shape, n_rows: int, rng: np.random.Generator) -> Rows:
     """Most values are from `real` rows, each from another, and the rest are any that may be."""
 
-    def mixed(seen: NDArray[np.generic], any_: NDArray[np.generic]) -> NDArray[np.generic]:
+    def mixed(seen: NDArray[Any], any_: NDArray[Any]) -> NDArray[Any]:
         picked = np.take_along_axis(seen, rng.integers(len(seen), size=any_.shape), 0)
         return np.where(rng.random(any_.shape) < _REAL, picked, any_.astype(seen.dtype))
 
@@ -107,9 +151,7 @@ def _random_rows(real: Rows, shape: Shape, n_rows: int, rng: np.random.Generator
     ranks = rng.integers(knots, size=(n_rows, len(knots))) * TOP_RANK / np.maximum(knots - 1, 1)
     n_codes = np.array(shape.n_codes, np.int64)
     codes = rng.integers(n_codes, size=(n_rows, len(n_codes)))
-    # The earlier model has no code for a new category.
-    known = np.where(real.categories < n_codes, real.categories, POOLED)
-    made = Rows(mixed(real.ranks, ranks.round()), mixed(known, codes))
+    made = Rows(mixed(real.ranks, ranks.round()), mixed(_as_known(real, shape).categories, codes))
     if real.vectors is not None:
         noise = VECTOR_UNIT * rng.standard_normal((n_rows, real.vectors.shape[1]), np.float32)
         made = replace(made, vectors=mixed(real.vectors, noise))

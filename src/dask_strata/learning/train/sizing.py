@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dask_strata.learning.data.plane import SAMPLE_ROWS, Plane, find_plane, may_have_plane
-from dask_strata.learning.data.rows import Buckets, Rows, Shape
+from dask_strata.learning.data.plane import SAMPLE_ROWS, find_plane, may_have_plane
+from dask_strata.learning.data.rows import Buckets, Shape
 from dask_strata.learning.model.warm import WarmStart
 from dask_strata.learning.runtime.group import Group
 from dask_strata.learning.train.contracts import TrainingPlan
-from dask_strata.learning.train.ensemble import pooled
+from dask_strata.learning.train.pooling import pooled_sample
 from dask_strata.learning.train.recipe import Architecture, Recipe, choose_recipe, is_small
 
 #: With less time, a map would not repay the search for it.
@@ -31,7 +31,9 @@ def recipe_for(
     """Return the same recipe on every rank, given all ranks' rows and cores. It is a collective."""
     sampled = shape.n_sparse or is_small(shape, n_rows)
     row_bytes, sparse_length = _typical_row(rows, group) if sampled else (0.0, 0.0)
-    search = warm is None and seconds > _PLANE_SECONDS and may_have_plane(shape)
+    plane = None
+    if warm is None and seconds > _PLANE_SECONDS and may_have_plane(shape):
+        plane = find_plane(shape, pooled_sample(rows, shape, group, SAMPLE_ROWS), n_rows)
     return choose_recipe(
         shape,
         plan,
@@ -41,7 +43,7 @@ def recipe_for(
         gpu=group.device.type == "cuda",
         row_bytes=row_bytes,
         sparse_length=sparse_length,
-        plane=_plane(shape, rows, group, n_rows) if search else None,
+        plane=plane,
         earlier=Architecture.from_json(warm.architecture) if warm else None,
     )
 
@@ -55,10 +57,3 @@ def _typical_row(rows: Buckets, group: Group) -> tuple[float, float]:
         own = [len(sample), sample.nbytes, float(np.square(values).sum(dtype=float))]
     n_rows, nbytes, squares = map(sum, group.pool(*own))
     return nbytes / max(n_rows, 1), math.sqrt(squares / max(n_rows, 1))
-
-
-def _plane(shape: Shape, rows: Buckets, group: Group, n_rows: int) -> Plane | None:
-    own = rows.read(0) if rows.sizes else Rows.none(shape)
-    chosen = np.random.default_rng(0).permutation(len(own))[: SAMPLE_ROWS // group.size]
-    ranks_alone = Rows(own.ranks, own.categories[:, :0], labels=own.labels)
-    return find_plane(shape, pooled(ranks_alone.take(chosen), group), n_rows)
