@@ -6,7 +6,9 @@ The data is float32 in Zarr, cut along time, with 30% of the cells missing. Each
 process of its own, on Dask's threads. It first runs on a corner of the data, to import and compile.
 A peer is stopped once it has taken a fifth longer than the fastest before it. Our answers must
 equal those of every peer that finishes. Peers get tiles that are made by hand, except `untiled`:
-xarray's recipe for the day of the year on one chunk of time, which is never stopped.
+xarray's usual recipe for the day of the year, on one chunk of time. It is never stopped, so that
+its peak is known, and its grid is one that it finishes in about a minute. Memory is the process's
+peak, and how much of that the job added.
 
 The workload `large` runs only if it is named. It has four times the memory of its two workers, and
 is checked against NumPy.
@@ -46,7 +48,7 @@ GRIDS = {
     "decade": Grid((3650, 180, 360), 73),
     "rain": Grid((3650, 180, 360), 73, "rain"),
     "short": Grid((30, 1800, 3600), 1),
-    "thirty_years": Grid((10950, 60, 120), 365),
+    "thirty_years": Grid((10950, 24, 120), 365),
 }
 
 
@@ -99,6 +101,8 @@ def by_month(x):
 
 def by_day(x):
     lent = x.rolling(time=5, center=True).construct("window")
+    # `construct` cuts time into chunks again, which flox refuses.
+    lent = lent.chunk(time=-1) if lent.chunks and xr.get_options()["use_flox"] else lent
     return lent.groupby("time.dayofyear").quantile(0.9, ["time", "window"])
 
 
@@ -152,7 +156,7 @@ def contend(pipe, path, workload, name):
     warnings.simplefilter("ignore")
     x = xr.open_zarr(path, consolidated=False).x
     result(name, workload, x[:8, :2, :2]).compute()
-    pipe.send("ready")
+    pipe.send(mebibytes("self", "VmRSS"))
     started = time.perf_counter()
     found = result(name, workload, x).compute()
     pipe.send(time.perf_counter() - started)
@@ -160,18 +164,21 @@ def contend(pipe, path, workload, name):
     pipe.send(found.transpose(*sorted(found.dims)).values)
 
 
+def mebibytes(pid, field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+
+
 def measured(path, workload, name, patience=None):
-    """The seconds, peak MiB and answers. One that is stopped has no answers."""
+    """The seconds, the peak and added MiB, and the answers. One that is stopped has no answers."""
     context = multiprocessing.get_context("spawn")
     mine, theirs = context.Pipe()
     process = context.Process(target=contend, args=(theirs, path, workload, name))
     process.start()
     theirs.close()
     try:
-        mine.recv()
+        before = mine.recv()
         seconds = mine.recv() if mine.poll(patience) else None
-        status = Path(f"/proc/{process.pid}/status").read_text()
-        peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
+        peak = mebibytes(process.pid, "VmHWM") - np.array([0, before])
         if seconds is None:
             return patience, peak, None
         mine.send("go on")
@@ -186,7 +193,9 @@ def compare(folder, workload, small, chosen):
     path, best = stored(folder, grid, small), None
     print(f"{workload}\n  reading  {measured(path, workload, 'reading')[0]:6.2f} s")
     ours, our_peak, answers = measured(path, workload, "ours")
-    print(f"  ours     {ours:6.2f} s, {our_peak:6,.0f} MiB", flush=True)
+    print(
+        f"  ours     {ours:6.2f} s, {our_peak[0]:6,.0f} MiB, {our_peak[1]:,.0f} added", flush=True
+    )
     for name in (own for own in chosen if ONLY_FOR.get(own, recipe) is recipe):
         patience = None if best is None or name == "untiled" else PATIENCE * best
         seconds, peak, found = measured(path, workload, name, patience)
@@ -194,8 +203,9 @@ def compare(folder, workload, small, chosen):
             np.testing.assert_allclose(answers, found, rtol=1e-5, atol=1e-6)
             best = min(best or seconds, seconds)
         print(
-            f"  {name:<8} {seconds:6.2f} s, {peak:6,.0f} MiB: {seconds / ours:.1f}x our time and "
-            f"{peak / our_peak:.1f}x our memory{' when it was stopped' * (found is None)}",
+            f"  {name:<8} {seconds:6.2f} s, {peak[0]:6,.0f} MiB, {peak[1]:,.0f} added: "
+            f"{seconds / ours:.1f}x our time, {peak[0] / our_peak[0]:.1f}x our memory and "
+            f"{peak[1] / our_peak[1]:.1f}x what we add{', when it was stopped' * (found is None)}",
             flush=True,
         )
 
