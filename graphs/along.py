@@ -38,8 +38,8 @@ from dask_strata.sketches.exact.tiles import Question
 TILE_BYTES = 2**22, 2**27
 #: The most values of a series in a task, unless they need a quarter of its thread's memory.
 SERIES_VALUES, _BYTES_A_VALUE = 2**24, 64
-#: A smaller piece of a tile costs less to copy than to schedule.
-_PIECE_BYTES = 2**20
+#: A smaller piece of a tile costs less to copy than to handle.
+_PIECE_BYTES = 2**17
 #: Between workers, a smaller piece costs more to handle than to move twice.
 _SENT_BYTES = 2**15
 #: With fewer values of a cell in a block, its flag costs about what leaving it out would save.
@@ -102,7 +102,7 @@ def _by_tiles(array: Any, weights: Any, question: Question) -> Any:
     (threads, memory), cell_bytes = _capacity(), _cell_bytes(array, weights, question)
     n_cells, axes = math.prod(question.of_cells(array.shape)), question.axes
     most = int(min(TILE_BYTES[1], memory / 16))
-    tile_cells = min(max(TILE_BYTES[0], n_cells * cell_bytes / (4 * threads)), most) / cell_bytes
+    tile_cells = min(max(TILE_BYTES[0], n_cells * cell_bytes / (8 * threads)), most) / cell_bytes
     if not dask.is_dask_collection(array):
         array = arrays.in_chunks(array, arrays.chunks_of(array))
     elif run.on_cluster():

@@ -51,7 +51,7 @@ def aligned(parts: Sequence[Packed]) -> tuple[list[Any], Flags | None]:
     """The values of parts of the same cells, on the places that any of them kept, and those."""
     flags = [own.kept for own in parts if own.kept is not None]
     if len(flags) < len(parts):
-        return [own.values if own.kept is None else spread(*own) for own in parts], None
+        return [own if kept is None else spread(own, kept) for own, kept in parts], None
     kept = reduce(np.logical_or, flags)
     size = np.count_nonzero(kept)
     pairs = zip((own.values for own in parts), flags, strict=True)
