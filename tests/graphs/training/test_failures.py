@@ -86,6 +86,14 @@ class TestAKilledWorker:
         assert len(model.history_["restarts"]) == 1
         assert_learnt_from_every_row(model)
 
+    def test_during_a_warm_start(self, mortal, tmp_path):
+        lacked, *_, new = sorted(set(TRAIN["label"]))
+        model = fit(TRAIN[TRAIN["label"] != new], warm_start=True)
+        with injected(mortal, faults.die_at_step, 1, 3, tmp_path / "died"):
+            model.fit(TRAIN[TRAIN["label"] != lacked], "label", validation=0)
+        assert len(model.history_["restarts"]) == 1
+        assert model.evaluate_classes(TEST, "label")["recall"].min() > 2 / 3
+
     def test_during_the_scatter(self, mortal, tmp_path):
         before = set(mortal.nthreads())
         # With room to keep the partitions, some of those die with the worker too.
