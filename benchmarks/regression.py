@@ -5,7 +5,8 @@
 
 We fit once, from the training rows cut into 12 Parquet files, on two one-thread workers. LightGBM
 fits one model for the mean and one for each quantile, with a learning rate of 0.05 and its other
-defaults, each stopped early on a tenth of the rows. Ratios are ours to LightGBM's.
+defaults, each stopped early on a tenth of the rows. Ratios are ours to LightGBM's. We also show
+the shares of the test rows that lie strictly beyond our 1% and 99% quantiles.
 """
 
 import time
@@ -17,8 +18,8 @@ from sklearn.metrics import mean_pinball_loss, root_mean_squared_error
 
 import dask_strata as ds
 
-Q = [0.1, 0.5, 0.9]
-NAMES = ["RMSE", *(f"pinball {q}" for q in Q), "coverage", "seconds"]
+Q, TAILS = [0.1, 0.5, 0.9], [0.01, 0.99]
+NAMES = ["RMSE", *(f"pinball {q}" for q in Q), "coverage", "seconds", "below 1%", "above 99%"]
 
 
 def figures(target, means, quantiles, seconds):
@@ -33,7 +34,9 @@ def ours(train, test, seconds, seed):
         started = time.perf_counter()
         model = ds.ShardedRegressor(time_limit=seconds, random_state=seed).fit(folder, "label")
         took = time.perf_counter() - started
-    return figures(test["label"], model.predict(test), model.predict_quantiles(test, Q).T, took)
+    target, (low, high) = test["label"], model.predict_quantiles(test, TAILS).T
+    found = figures(target, model.predict(test), model.predict_quantiles(test, Q).T, took)
+    return np.append(found, [np.mean(target < low), np.mean(target > high)])
 
 
 def boosted(train, test):
@@ -76,7 +79,7 @@ def main():
         if options.only != "ours":
             show("LightGBM", peer := boosted(train, test))
         if not options.only:
-            show("ratio", (np.mean(found, axis=0) / peer)[:4])
+            show("ratio", np.mean(found, axis=0)[:4] / peer[:4])
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from dask_strata import checks, storage
 from dask_strata.columns.ragged import Floats
 from dask_strata.errors import InvalidValueError
 from dask_strata.graphs import prediction
+from dask_strata.learning.data.levels import LEVELS, shares_below
 from dask_strata.learning.model.fitted import Model
 from dask_strata.learning.model.regression import estimates_of
 from dask_strata.pipelines.dataset import is_lazy
@@ -63,8 +64,11 @@ class ShardedRegressor(RegressorMixin, ShardedEstimator):  # type: ignore[misc]
 
     The loss knows that the bins are ordered: it adds log loss to the continuous ranked probability
     score (CRPS), and guessing gives 1. Validation keeps the model with the best CRPS, and the
-    temperature with the least loss, which widens or narrows all its distributions. With no
-    validation rows there is no such correction, and intervals tend to be too narrow.
+    temperature with the least loss, which widens or narrows all its distributions. It also
+    counts where in their distributions its targets fall. If 2% lie below the level of 0.01, the 1%
+    quantile is read at a lower level. Few rows move the levels little, and means not at all. The
+    shares hold over all rows together, and not for each kind of row. With no validation rows there
+    are no such corrections, and intervals tend to be too narrow.
 
     A mean is the sum of the bins' own means, weighted by their chances. Within a bin, quantiles
     follow the training targets that fell in it.
@@ -204,10 +208,14 @@ class ShardedRegressor(RegressorMixin, ShardedEstimator):  # type: ignore[misc]
         self._export(path, shares)
 
     def _calibrated(self, model: Model, history: dict[str, Any]) -> Model:
-        """The model with the temperature that served the best validation best."""
+        """The model with the best validation's temperature and levels. The curve loses its cells."""
         assert model.encoder.target is not None
         best = max(history["curve"] or [{}], key=lambda r: r.get("validation_skill", -math.inf))
         bins = replace(model.encoder.target, temperature=best.get("validation_temperature", 1.0))
+        if cells := best.get("validation_cells"):
+            bins = replace(bins, levels=(shares_below(np.array(cells)).tolist(), LEVELS.tolist()))
+        for record in history["curve"]:
+            record.pop("validation_cells", None)
         return Model(replace(model.encoder, target=bins), model.snapshot)
 
 

@@ -3,6 +3,7 @@ import pytest
 import torch
 from learning.ranks import CPU, on_ranks
 
+from dask_strata.learning.data.levels import LEVELS
 from dask_strata.learning.data.rows import Shape
 from dask_strata.learning.nn.ordered import Borders, OrderedCounts, OrderedLoss
 from dask_strata.learning.nn.shards import shard_range
@@ -57,3 +58,21 @@ def test_validation_finds_the_temperature_that_drew_the_labels(temperature):
     assert found["temperature"] == pytest.approx(temperature, rel=0.06)
     errors = chances.numpy() @ MEANS - np.array(MEANS)[labels]
     assert found["rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)), rel=0.02)
+    np.testing.assert_allclose(found["cells"], 20_000 * np.diff(LEVELS), rtol=0.15, atol=8)
+
+
+def test_validation_counts_the_levels_of_weighted_targets():
+    random = torch.Generator().manual_seed(0)
+    scores = torch.randn(5000, 4, generator=random)
+    labels = torch.multinomial((scores + torch.arange(4) / 3).softmax(1), 1, generator=random)[:, 0]
+    weights = 1 + 3 * (labels == 3).float()
+    counts = OrderedCounts(BORDERS, torch.eye(4), Group(None, CPU))
+    for rows in torch.arange(5000).split(2000):
+        counts.add(scores[rows], labels[rows], weights[rows])
+    found = counts.metrics()
+    reached = np.pad((scores / found["temperature"]).softmax(1).cumsum(1), [(0, 0), (1, 0)])
+    low, high = (reached[np.arange(5000), labels + side] for side in (0, 1))
+    drawn = np.random.default_rng(0).uniform(low, high, (100, 5000))
+    wanted, _ = np.histogram(drawn, LEVELS, weights=np.tile(weights, (100, 1)))
+    worth = float(weights.sum() ** 2 / weights.square().sum())
+    np.testing.assert_allclose(found["cells"], worth * wanted / wanted.sum(), rtol=0.1, atol=1)

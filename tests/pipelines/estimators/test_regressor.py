@@ -54,6 +54,23 @@ def test_the_mean_and_quantiles_are_those_of_the_true_distribution(model):
 
 
 @pytest.mark.slow
+def test_validation_rows_set_the_tails_and_a_warm_start_sets_them_again():
+    def lowered(seed):
+        rows = fan(6000, seed).query("x > 0.4")
+        return rows.assign(y=rows.y - 0.6)
+
+    def beyond(rows):
+        low, high = fitted.predict_quantiles(rows, [0.01, 0.99]).T
+        return [np.mean(rows.y < low), np.mean(rows.y > high)]
+
+    # No temperature can lengthen one tail and shorten the other.
+    fitted = quick(max_epochs=4, warm_start=True).fit(TRAIN, "y", validation=lowered(2))
+    assert beyond(lowered(3)) == pytest.approx([0.0125] * 2, abs=0.0075)
+    fitted.fit(TRAIN, "y", validation=fan(4000, 4))
+    assert beyond(fan(4000, 5)) == pytest.approx([0.0125] * 2, abs=0.0075)
+
+
+@pytest.mark.slow
 def test_workers_learn_the_same_distribution(client, tmp_path):
     data = dd.from_pandas(TRAIN.sort_values("y", ignore_index=True), npartitions=5)
     fitted = quick(max_epochs=4, checkpoint_dir=tmp_path).fit(data, "y")

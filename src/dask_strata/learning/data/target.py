@@ -8,7 +8,7 @@ rows cannot show where such a value occurs, and the least chance of it would swa
 counts as the nearest of the others. More such rows may be real, so they are refused.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Self
@@ -116,6 +116,8 @@ class TargetBins:
     shares: Floats
     #: The bins' scores are divided by this.
     temperature: float = 1.0
+    #: Rising shares from 0 to 1, and the level of a distribution at which each one's quantile lies.
+    levels: tuple[Sequence[float], Sequence[float]] = ((0, 1), (0, 1))
 
     @classmethod
     def of(cls, summary: TableSummary, ends: Floats, n_rows: int) -> Self:
@@ -173,12 +175,16 @@ class TargetBins:
         found = centre + np.einsum("rb,b->r", chances, self.means - centre)
         return np.asarray(found.clip(self.knots[0, 0], self.knots[-1, -1]))
 
+    def levels_of(self, q: Floats) -> Floats:
+        """Where to read the distributions, to leave the shares `q` of the targets below."""
+        return np.minimum(np.interp(q, *self.levels), 1)
+
     def quantiles(self, chances: NDArray[np.float32], q: Floats) -> Floats:
         """Rows x `q`. They never fall as `q` rises."""
         reached = chances.cumsum(1, dtype=np.float64)
         rows, found = np.arange(len(chances)), np.empty((len(chances), len(q)))
-        for i, share in enumerate(q):
-            wanted = share * reached[:, -1]
+        for i, level in enumerate(self.levels_of(q)):
+            wanted = level * reached[:, -1]
             bins = (reached < wanted[:, None]).sum(1)
             own = np.maximum(chances[rows, bins], np.finfo(np.float32).tiny)
             place = _PIECES_A_BIN * np.clip(1 - (reached[rows, bins] - wanted) / own, 0, 1)
@@ -190,14 +196,14 @@ class TargetBins:
 
     def pack(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The manifest's values and the parts for `storage.save`."""
-        return {"temperature": self.temperature}, {"target": self._table()}
+        return {"temperature": self.temperature, "levels": self.levels}, {"target": self._table()}
 
     @classmethod
     def unpack(cls, meta: Mapping[str, Any], parts: Any) -> Self | None:
         if "temperature" not in meta:
             return None
         table = parts["target"]
-        return cls(table[:, 2:], table[:, 1], table[:, 0], meta["temperature"])
+        return cls(table[:, 2:], table[:, 1], table[:, 0], meta["temperature"], meta["levels"])
 
 
 def _cuts(values: Floats, weights: Floats, n_bins: int) -> NDArray[np.intp]:

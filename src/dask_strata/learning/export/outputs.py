@@ -39,7 +39,7 @@ def _mean(graph: Graph, chances: Value, bins: TargetBins) -> Value:
 def _quantiles(graph: Graph, chances: Value, bins: TargetBins, q: Floats) -> Value:
     n_bins, n_pieces = len(bins.knots), bins.knots.shape[1] - 1
     reached = graph.CumSum(chances, 1)
-    wanted = graph.Mul(graph.Gather(reached, [n_bins - 1], axis=1), q)
+    wanted = graph.Mul(graph.Gather(reached, [n_bins - 1], axis=1), bins.levels_of(q))
     short = graph.Less(graph.Unsqueeze(reached, [1]), graph.Unsqueeze(wanted, [2]))
     found = graph.ReduceSum(graph.cast(short, np.int64), [2], keepdims=0)
     own = graph.Max(graph.GatherElements(chances, found, axis=1), float(np.finfo(np.float32).tiny))

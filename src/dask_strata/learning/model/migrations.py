@@ -44,7 +44,8 @@ def checkpoint(found: Stored) -> Stored:
 def _as_model_4(found: Stored) -> Stored:
     network, features = found.meta["network"], {**found.meta["features"], "lengths": []}
     network = {**_completed(network), "shape": {**network["shape"], "vectors": []}}
-    return replace(found, meta={**found.meta, "network": network, "features": features})
+    levels = {"levels": [[0, 1], [0, 1]]} if "temperature" in found.meta else {}
+    return replace(found, meta={**found.meta, **levels, "network": network, "features": features})
 
 
 def _first_checkpoint(found: Stored) -> Stored:

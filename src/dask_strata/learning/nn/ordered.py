@@ -11,6 +11,7 @@ There are few bins, so every rank gathers all of their weights.
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from scipy.special import entr
 from torch import Tensor
 from torch.nn import functional
 
+from dask_strata.learning.data.levels import LEVELS
 from dask_strata.learning.data.rows import Shape
 from dask_strata.learning.nn.shards import shard_range
 from dask_strata.learning.runtime.group import Group
@@ -115,35 +117,60 @@ class OrderedCounts:
         self._by_bin = torch.zeros_like(borders.values)
         #: By temperature: the CRPS, the squared error and the loss.
         self._sums = self._by_bin.new_zeros(len(_TEMPERATURES), 3)
+        self._levels = self._by_bin.new_tensor(LEVELS[1:-1])
+        #: By temperature, the weight of the targets below each level.
+        self._below = self._by_bin.new_zeros(len(_TEMPERATURES), len(self._levels))
+        self._squared_weights = self._by_bin.new_zeros(())
 
     def add(self, embeddings: Tensor, labels: Tensor, weights: Tensor) -> None:
         borders, scores, weights = self._borders, embeddings @ self._weights.T, weights.double()
         self._by_bin.index_add_(0, labels, weights)
         is_below = (borders.numbers >= labels[:, None]).float()
-        for sums, temperature in zip(self._sums, _TEMPERATURES, strict=True):
+        self._squared_weights += weights @ weights
+        for sums, below, temperature in zip(self._sums, self._below, _TEMPERATURES, strict=True):
             chances = (scores / temperature).softmax(1)
-            crps = (chances.cumsum(1)[:, :-1] - is_below).square() @ borders.gaps
+            reached = chances.cumsum(1)
+            crps = (reached[:, :-1] - is_below).square() @ borders.gaps
             errors = chances.double() @ borders.values - borders.values[labels]
             losses = borders.losses(scores / temperature, labels)
             sums.addmv_(torch.stack([crps.double(), errors.square(), losses.double()]), weights)
+            # A target's level is taken to be anywhere in the stretch that its bin covers.
+            own, top = (each.gather(1, labels[:, None]) for each in (chances, reached))
+            parts = 1 - (top - self._levels) / own.clamp(min=_LEAST_CHANCE)
+            below.addmv_(parts.clamp(0, 1).T, weights)
 
     def squared_miss(self) -> float:
         """Return what ranks models: the CRPS at the best temperature."""
         return float(self._sums[:, 0].min() / self._by_bin.sum())
 
-    def metrics(self) -> dict[str, float]:
-        """Return the figures of a record. `skill` is the share of a guess's CRPS that is saved."""
+    def metrics(self) -> dict[str, Any]:
+        """Return the figures of a record.
+
+        `skill` is the share of a guess's CRPS that is saved, and `cells` lists the rows between
+        each two of `LEVELS`.
+        """
         borders, total = self._borders, float(self._by_bin.sum())
         crps, squares, losses = (self._sums / total).T.tolist()
         best = int(np.argmin(losses))
         below = self._by_bin.cumsum(0)[:-1] / total
         guessed = float((below * (1 - below)) @ borders.gaps.double())
+        temperature = _best_temperature(losses, best)
         return {
             "loss": losses[best],
             "rmse": math.sqrt(squares[best]) * borders.unit,
             "skill": 1 - min(crps) / guessed if guessed > 0 else 0.0,
-            "temperature": _best_temperature(losses, best),
+            "temperature": temperature,
+            "cells": self._cells(temperature),
         }
+
+    def _cells(self, temperature: float) -> list[float]:
+        """Rows of unequal weight count as the fewer equal ones that would tell as much."""
+        total = self._by_bin.sum()
+        shares = np.diff((self._below / total).tolist(), prepend=0, append=1).clip(0)
+        # A tail's share bends between two temperatures, and its root much less.
+        at, tried = math.log(temperature), np.log(_TEMPERATURES)
+        shares = np.square([np.interp(at, tried, roots) for roots in np.sqrt(shares).T])
+        return list((shares / shares.sum() * float(total**2 / self._squared_weights)).tolist())
 
 
 def _best_temperature(losses: list[float], best: int) -> float:
