@@ -40,8 +40,6 @@ TILE_BYTES = 2**22, 2**27
 SERIES_VALUES, _BYTES_A_VALUE = 2**24, 64
 #: A smaller piece of a tile costs less to copy than to handle.
 _PIECE_BYTES = 2**17
-#: Between workers, a smaller piece costs more to handle than to move twice.
-_SENT_BYTES = 2**15
 #: With fewer values of a cell in a block, its flag costs about what leaving it out would save.
 _FLAGGED_FROM = 16
 _BRACKET_EPS = 1e-3
@@ -106,7 +104,9 @@ def _by_tiles(array: Any, weights: Any, question: Question) -> Any:
     if not dask.is_dask_collection(array):
         array = arrays.in_chunks(array, arrays.chunks_of(array))
     elif run.on_cluster():
-        array = _moved(array, question, tile_cells, most)
+        whole = _whole(array, question, arrays.split(question.of_cells(array.chunks), tile_cells))
+        # Dask first joins chunks up to this limit, and holds several of them and their copies.
+        array = array.rechunk(whole, block_size_limit=most // 2)
     else:
         array = _waiting(array, weights, question, tile_cells, most)
     cells = arrays.split(question.of_cells(array.chunks), tile_cells)
@@ -138,26 +138,6 @@ def _by_tiles(array: Any, weights: Any, question: Question) -> Any:
 def _whole(array: Any, question: Question, cells: Chunks) -> Chunks:
     """The chunks of tiles that have these `cells`."""
     return tuple(_with_cells(question, cells, tuple((own,) for own in array.shape)))
-
-
-def _moved(array: Any, question: Question, tile_cells: float, most: int) -> Any:
-    """On a cluster, each tile becomes one block.
-
-    A block sends a piece to every tile of its cells, so pieces grow as the square of the data. Once
-    they are too small, they go by way of wider tiles that hold only some of the steps.
-    """
-    given, first = question.of_cells(array.chunks), question.axes[0]
-    n_pieces = math.prod(map(max, given)) / max(1, tile_cells)
-    # Dask first joins chunks up to this limit, and holds several of them and their copies.
-    limit = most // 2
-    if n_pieces > max(1, limit / _SENT_BYTES):
-        given = arrays.split(given, max(1, tile_cells) * math.sqrt(n_pieces))
-        chunks = list(_with_cells(question, given, array.chunks))
-        step_bytes = math.prod(map(max, chunks)) / max(chunks[first]) * array.dtype.itemsize
-        chunks[first] = arrays.merged(chunks[first], limit / step_bytes)
-        array = array.rechunk(tuple(chunks), block_size_limit=limit)
-    whole = _whole(array, question, arrays.split(given, tile_cells))
-    return array.rechunk(whole, block_size_limit=limit)
 
 
 def _waiting(array: Any, weights: Any, question: Question, tile_cells: float, most: int) -> Any:

@@ -10,7 +10,6 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse
-from dask.array.rechunk import intersect_chunks
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
@@ -81,7 +80,6 @@ def planned(plan):
         if plan == "tiles":
             patch.setattr(along, "TILE_BYTES", (1, 4000))
             patch.setattr(along, "_PIECE_BYTES", 16)
-            patch.setattr(along, "_SENT_BYTES", 1)
             patch.setattr(along, "_FLAGGED_FROM", 1)
             patch.setattr(along.arrays, "is_in_memory", lambda _: False)
         elif plan == "long":
@@ -360,25 +358,6 @@ def test_blocks_wait_without_their_missing_cells_unless_they_are_in_memory(monke
     for own, size in (data, 0), ((data + 0).persist(), 0), (data + 0, 64 * 30):
         assert_array_equal(ds.quantile_along(own, 0.5, 0).compute(), values[0])
         assert sum(each.values.size for each in held) == size
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("client")
-def test_pieces_between_workers_grow_slower_than_the_square_of_the_data(monkeypatch):
-    values, moves = np.random.default_rng(0).normal(size=(64, 8, 8)), []
-    original = da.Array.rechunk
-
-    def rechunk(array, chunks, **options):
-        if "method" not in options:
-            pieces = intersect_chunks(array.chunks, chunks)
-            moves.append(sum(map(len, pieces)))
-        return original(array, chunks, **options)
-
-    monkeypatch.setattr(da.Array, "rechunk", rechunk)
-    monkeypatch.setattr(along, "TILE_BYTES", (1, 1024))
-    found = ds.quantile_along(da.from_array(values, (1, 8, 8)), 0.5, 0)
-    assert 0 < sum(moves) <= 64 * 64 / 4
-    assert_array_equal(found.compute(), np.quantile(values, 0.5, 0))
 
 
 @pytest.mark.slow
