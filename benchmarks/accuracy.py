@@ -28,7 +28,7 @@ from sentence_vectors import embedded
 import dask_strata as ds
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
-TASKS = ["regions", "letter", "adult", "krkopt", "clinc", "clinc-vectors", "pbmc"]
+TASKS = ["regions", "covertype", "letter", "adult", "krkopt", "clinc", "clinc-vectors", "pbmc"]
 PANELS = [DATA / "cells" / "panels" / f"{name}.h5ad" for name in "abc"]
 
 

@@ -74,7 +74,9 @@ def test_sparse_rows_keep_their_stored_entries_only():
         assert rows.ranks.shape == (3, 0)
         assert rows.entries.indptr.tolist() == [0, 1, 2, 3]
         assert rows.entries.indices.tolist() == [1, 1, 2]
-        np.testing.assert_allclose(rows.entries.data, np.arcsinh([2, 8, -3] / np.cbrt(48)), rtol=1e-6)
+        np.testing.assert_allclose(
+            rows.entries.data, np.arcsinh([2, 8, -3] / np.cbrt(48)), rtol=1e-6
+        )
 
 
 def test_a_sparse_feature_of_infinities_is_not_lost():
