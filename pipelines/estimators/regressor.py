@@ -208,7 +208,7 @@ class ShardedRegressor(RegressorMixin, ShardedEstimator):  # type: ignore[misc]
         self._export(path, shares)
 
     def _calibrated(self, model: Model, history: dict[str, Any]) -> Model:
-        """The model with the best validation's temperature and levels. The curve loses its cells."""
+        """The model with the best validation's temperature and levels. The curve loses cells."""
         assert model.encoder.target is not None
         best = max(history["curve"] or [{}], key=lambda r: r.get("validation_skill", -math.inf))
         bins = replace(model.encoder.target, temperature=best.get("validation_temperature", 1.0))

@@ -1,9 +1,11 @@
 """The record of a fit, and what it says about which model to keep and when to stop.
 
 The model is the one with the best validation score: the mean square of the probability that the
-label did not get. When that has not improved for half as long as it improved, the learning rate is
-run down quickly, and the fit ends as converged. If the labels are noisy and the network has begun
-to learn the noise, its weights are shrunk meanwhile.
+label did not get. A classifier's last weights, which have trained longest, win if they are close.
+
+When the score has not improved for half as long as it improved, the learning rate is run down
+quickly, and the fit ends as converged. If the labels are noisy and the network has begun to learn
+the noise, its weights are shrunk meanwhile.
 """
 
 from dataclasses import dataclass, field
@@ -14,7 +16,11 @@ from dask_strata.learning.nn.ordered import OrderedCounts
 
 _PATIENT_RECORDS = 6
 _PATIENT_STEPS = 100
-_WORSE, _NEAR = 1.01, 0.6
+#: Signs of noise: how much worse than at its best validation is, how near the training loss was to
+#: it then, and the most of a guess's loss that it saved.
+_WORSE, _NEAR, _NOISY_SKILL = 1.01, 0.6, 0.8
+#: A few hundred errors cannot tell squared misses apart that differ by less.
+_AS_GOOD = 1.05
 
 
 @dataclass
@@ -29,6 +35,8 @@ class History:
         Steps, loss and accuracy since the last record.
     best_miss, best_step, since_best
         The best validation's squared miss and step, and how many validations have come since.
+    near_best
+        Whether a classifier's latest validation was about as good.
     """
 
     records: list[dict[str, Any]] = field(default_factory=list)
@@ -40,6 +48,7 @@ class History:
     best_miss: float | None = None
     best_step: int = 0
     since_best: int = 0
+    near_best: bool = False
 
     @property
     def is_current(self) -> bool:
@@ -67,6 +76,8 @@ class History:
         self.since_best += 1
         if self.best_miss is None or miss < self.best_miss * (1 - 1e-3) - 1e-6:
             self.best_miss, self.best_step, self.since_best = miss, step, 0
+        # A regressor is calibrated by its best validation, so it must be that model.
+        self.near_best = isinstance(counts, MetricCounts) and miss <= _AS_GOOD * self.best_miss
         return self.since_best == 0
 
     def has_stalled(self) -> bool:
@@ -79,8 +90,9 @@ class History:
         """Say whether validation has worsened, though at its best it was near the training loss."""
         best = next(record for record in self.records if record["step"] == self.best_step)
         least, latest = (own.get("validation_log_loss", 0) for own in (best, self.records[-1]))
-        return bool(0 < _WORSE * least < latest and best["loss"] > _NEAR * least)
+        overfits = 0 < _WORSE * least < latest and best["loss"] > _NEAR * least
+        return bool(overfits and best["validation_skill"] < _NOISY_SKILL)
 
     def prefers_latest(self) -> bool:
         """Say whether the latest weights should be the model: no validation speaks against them."""
-        return self.since_best == 0
+        return self.since_best == 0 or self.near_best
