@@ -60,7 +60,7 @@ def test_cooling_down_brings_the_end_forward_without_a_jump():
     before = schedule.paces(0, 200, math.inf)
     schedule.cool_down(200)
     after = schedule.paces(200, schedule.last_step - 200, math.inf)
-    assert schedule.last_step == 250
+    assert schedule.last_step == 400
     assert after[0] == pytest.approx(before[-1], abs=0.01)
     assert after[-1] < 0.02
 

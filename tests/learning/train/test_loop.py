@@ -213,13 +213,13 @@ def test_running_out_of_gpu_memory_names_the_settings_and_holds_no_tensor(
 
 
 @pytest.mark.parametrize(
-    ("loss", "latest", "is_noise"),
-    [(0.45, 0.6, True), (0.1, 0.6, False), (0.45, 0.502, False), (0.45, None, False)],
+    ("loss", "skill", "is_noise"),
+    [(0.45, 0.4, True), (0.1, 0.4, False), (0.45, 0.95, False), (0.45, None, False)],
 )
-def test_noise_is_a_loss_that_worsens_from_near_the_training_loss(loss, latest, is_noise):
-    best = {"step": 5, "loss": loss, "validation_log_loss": 0.5}
-    last = {"step": 9, "loss": 0.01} | ({"validation_log_loss": latest} if latest else {})
-    assert History([best, last], best_step=5).has_learnt_noise() is is_noise
+def test_noise_is_a_high_loss_near_the_training_loss(loss, skill, is_noise):
+    best, last = {"step": 5, "loss": loss}, {"step": 9, "loss": 0.01}
+    best |= {"validation_log_loss": 0.5, "validation_skill": skill} if skill else {}
+    assert History([best, last], best_step=5).is_noisy() is is_noise
 
 
 @pytest.mark.slow
@@ -228,7 +228,7 @@ def test_weights_shrink_on_noise_also_through_a_checkpoint(monkeypatch):
     (shape, rows), plan = stripes(256, 2), TrainingPlan(max_epochs=9, batch_size=16)
     sizes = []
     for is_noise in False, True:
-        monkeypatch.setattr(History, "has_learnt_noise", lambda _, said=is_noise: said)
+        monkeypatch.setattr(History, "is_noisy", lambda _, said=is_noise: said)
         model, saved = checkpoints(shape, rows, plan, 1)
         sizes.append(np.abs(model.body["layer0.gain"]).mean())
     assert sizes[1] < sizes[0] / 4

@@ -162,7 +162,7 @@ def test_numbers_of_another_type_give_classes_that_are_numbers(new, dtype):
 @pytest.mark.slow
 def test_weights_that_were_learnt_before_are_not_shrunk(stored, monkeypatch):
     monkeypatch.setattr(History, "has_stalled", lambda _: True)
-    monkeypatch.setattr(History, "has_learnt_noise", lambda _: True)
+    monkeypatch.setattr(History, "is_noisy", lambda _: True)
     monkeypatch.setattr(warm, "_MOST_SHARED_WEIGHTS", 0)
     model, old = ds.ShardedClassifier.load(stored).set_params(n_shards=1), blobs(OLD[1:], 300, 2)
     model.fit(blobs([0, 1], 400, 1), "label")

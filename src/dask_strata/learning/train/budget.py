@@ -4,7 +4,6 @@ Pure arithmetic on the seconds it is told: it reads no clock, so worker ranks th
 readings agree on every decision. Imports no PyTorch.
 """
 
-import math
 from collections import deque
 from dataclasses import dataclass
 
@@ -92,12 +91,9 @@ class Schedule:
         return paces
 
     def cool_down(self, step: int, *, shrinking: bool = False) -> None:
-        """Run through what is left of the schedule in a quarter as many steps as were taken.
-
-        Weights that are `shrinking` forget most of what they hold, and get as many steps again.
-        """
+        """Run through what is left of the schedule in as many steps as were taken."""
         self.cooled_from, self.cooled_at, self.shrinking = self.progress(step), step, shrinking
-        self.last_step = min(self.last_step, step + math.ceil(step / (1 if shrinking else 4)))
+        self.last_step = min(self.last_step, 2 * step)
 
     def shrinkage(self, pace: float) -> float:
         """Return the logarithm of what a step at this pace divides the weights by."""

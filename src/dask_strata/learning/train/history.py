@@ -3,11 +3,12 @@
 The model is the one with the best validation score: the mean square of the probability that the
 label did not get. A classifier's last weights, which have trained longest, win if they are close.
 
-When the score has not improved for half as long as it improved, the learning rate is run down
-quickly, and the fit ends as converged. If the labels are noisy and the network has begun to learn
-the noise, its weights are shrunk meanwhile.
+When the score has not improved for half as long as it improved, the learning rate is run down, and
+the fit ends as converged. If the labels are noisy, the weights are shrunk meanwhile, so that they
+lose the noise that they have learnt.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,9 +17,9 @@ from dask_strata.learning.nn.ordered import OrderedCounts
 
 _PATIENT_RECORDS = 6
 _PATIENT_STEPS = 100
-#: Signs of noise: how much worse than at its best validation is, how near the training loss was to
-#: it then, and the most of a guess's loss that it saved.
-_WORSE, _NEAR, _NOISY_SKILL = 1.01, 0.6, 0.8
+#: Signs of noise at the best validation: how near the training loss was to its own, and the most
+#: of a guess's loss that it saved.
+_NEAR, _NOISY_SKILL = 0.6, 0.8
 #: A few hundred errors cannot tell squared misses apart that differ by less.
 _AS_GOOD = 1.05
 
@@ -86,12 +87,11 @@ class History:
         patience = max(_PATIENT_STEPS, self.best_step / 2)
         return self.since_best >= _PATIENT_RECORDS and waited >= patience
 
-    def has_learnt_noise(self) -> bool:
-        """Say whether validation has worsened, though at its best it was near the training loss."""
+    def is_noisy(self) -> bool:
+        """Say whether a classifier at its best missed much, and about as much in training."""
         best = next(record for record in self.records if record["step"] == self.best_step)
-        least, latest = (own.get("validation_log_loss", 0) for own in (best, self.records[-1]))
-        overfits = 0 < _WORSE * least < latest and best["loss"] > _NEAR * least
-        return bool(overfits and best["validation_skill"] < _NOISY_SKILL)
+        is_near = best["loss"] > _NEAR * best.get("validation_log_loss", math.inf)
+        return bool(is_near and best["validation_skill"] < _NOISY_SKILL)
 
     def prefers_latest(self) -> bool:
         """Say whether the latest weights should be the model: no validation speaks against them."""

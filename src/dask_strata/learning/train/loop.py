@@ -269,7 +269,7 @@ class _TrainingLoop:
         if self._history.add_record(self._steps, epoch, self._time.elapsed, counts) and not final:
             self._state.keep_as_best()
         if not self._schedule.cooled_at and self._history.has_stalled():
-            shrinking = self._may_shrink and self._history.has_learnt_noise()
+            shrinking = self._may_shrink and self._history.is_noisy()
             self._schedule.cool_down(self._steps, shrinking=shrinking)
 
     def _stop_reason(self) -> StopReason:
