@@ -55,7 +55,7 @@ def run(task, seconds, seed):
 
 
 def main():
-    options = arguments(__doc__, ["regions", "letter", "covertype", "clinc"])
+    options = arguments(__doc__, ["regions", "letter", "covertype", "clinc"]).parse_args()
     with workers(options.workers):
         for task in options.tasks:
             print(task, flush=True)
