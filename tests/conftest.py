@@ -65,11 +65,3 @@ def client(cluster):
 
     with Client(cluster) as connected:
         yield connected
-        connected.run(_forget_copies)
-
-
-def _forget_copies():
-    """A worker keeps copies of compressed files, which a later test would take for leftovers."""
-    from dask_strata.sources import copies
-
-    copies._kept.cache_clear()

@@ -17,7 +17,7 @@ import pytest
 
 import dask_strata as ds
 from dask_strata.pipelines.dataset import feed_for
-from dask_strata.sources import text
+from dask_strata.sources import copies, text
 from dask_strata.sources.jsonl import kept, parsing
 
 PACKERS = {
@@ -350,3 +350,5 @@ def test_on_workers(client, tmp_path):
     expected = pd.json_normalize(rows)[["row", "widens", "req.ms"]].astype(float)
     found = ds.exact_quantile(data, [0.1, 0.9], columns=expected.columns, method="linear")
     np.testing.assert_allclose(found, expected.quantile([0.1, 0.9]))
+    # The workers are shared, and a later test would take their copies for a fit's leftovers.
+    client.run(lambda: copies._kept.cache_clear())
