@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, Literal
 
+import dask
+
 
 def running_key() -> Any:
     """The key of the task that this thread is running, or None."""
@@ -30,6 +32,14 @@ def event_loop(worker_or_client: Any) -> asyncio.AbstractEventLoop:
 
 def client_status(client: Any) -> Literal["running", "connecting", "closing", "closed"]:
     return client.status  # type: ignore[no-any-return]
+
+
+def make_default(client: Any) -> None:
+    """Do for a connected client what `set_as_default` does before that. Closing undoes it."""
+    from distributed.client import _set_global_client
+
+    client._set_config = dask.config.set(scheduler="dask.distributed")
+    _set_global_client(client)
 
 
 def scheduler_address(client: Any) -> str:

@@ -26,7 +26,7 @@ from dask_strata.errors import (
     listing,
 )
 from dask_strata.extras import install_command, require
-from dask_strata.graphs.private_distributed import client_status, run_within
+from dask_strata.graphs.private_distributed import client_status, make_default, run_within
 from dask_strata.graphs.training.executors import Call
 from dask_strata.graphs.watching import watching_cluster
 from dask_strata.pipelines.clusters import DEFAULT_FILE
@@ -245,20 +245,30 @@ def _join(profile: Scheduler, home: Path) -> ProfileClient:
     try:
         if profile.wait_for_workers:
             client.wait_for_workers(profile.wait_for_workers, timeout=profile.timeout)
-    except TimeoutError as error:
+    except BaseException as error:
         client.close()
-        raise ClusterError(f"The scheduler at {address} has too few workers. {error}") from None
+        if isinstance(error, TimeoutError):
+            raise ClusterError(f"The scheduler at {address} has too few workers. {error}") from None
+        raise
+    make_default(client)
     return client
 
 
 def _connected(address: str, security: Security, timeout: float) -> ProfileClient:
-    """Dask's timeout covers reaching a port, but not the answer of a scheduler that is frozen."""
+    """Dask's timeout covers reaching a port, but not the answer of a scheduler that is frozen.
+
+    The client is not yet the default one: if we give up, it goes on trying, and must get no work.
+    """
     made = Call().run(
-        lambda: ProfileClient(address, security=security, timeout=timeout), daemon=True
+        lambda: ProfileClient(address, security=security, timeout=timeout, set_as_default=False),
+        daemon=True,
     )
-    if not wait([made], timeout + ANSWER_SECONDS).done:
+    try:
+        if not wait([made], timeout + ANSWER_SECONDS).done:
+            raise TimeoutError(f"it did not answer within {timeout + ANSWER_SECONDS:g} s")
+    except BaseException:
         made.add_done_callback(_close_made)
-        raise TimeoutError(f"it did not answer within {timeout + ANSWER_SECONDS:g} s")
+        raise
     return cast(ProfileClient, made.result())
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import dask
 import pytest
 from distributed import Client, Event, get_worker, secede
 from faults import eventually
@@ -11,6 +12,7 @@ from dask_strata.graphs.private_distributed import (
     event_loop,
     idle_workers_query,
     is_cancelled,
+    make_default,
     own_topic,
     plugins_of,
     run_within,
@@ -55,6 +57,18 @@ def test_client_status_scheduler_loop_and_sync(cluster):
         with pytest.raises(TimeoutError):
             run_within(client, 0.01, slow)
     assert client_status(client) == "closed"
+
+
+def test_set_global_client_and_client_set_config(cluster):
+    def where():
+        return dask.delayed(running_key)(dask_key_name="on a worker").compute()
+
+    client = Client(cluster, set_as_default=False)
+    assert where() is None
+    make_default(client)
+    with client:
+        assert where() == "on a worker"
+    assert where() is None
 
 
 def test_worker_plugins(client):

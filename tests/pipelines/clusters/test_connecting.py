@@ -15,6 +15,7 @@ from commands import ROOT, running, wait_for
 from distributed import Client, LocalCluster
 
 import dask_strata as ds
+from dask_strata.graphs.run import current_client, on_cluster
 from dask_strata.pipelines.clusters import connecting as clusters
 from dask_strata.pipelines.clusters.profiles import Cpu, Cuda, Scheduler
 
@@ -203,6 +204,26 @@ def test_a_running_scheduler_is_joined_and_left_running(cluster):
     for arguments, profile in (("etc/c.yaml", "p"), (cluster.scheduler_address, None)):
         with ds.connect(arguments, profile=profile) as client:
             assert len(client.nthreads()) == 2
+    client = ds.connect(cluster.scheduler_address)
+    try:
+        assert current_client() is client
+        assert on_cluster()
+    finally:
+        client.close()
+    assert not on_cluster()
+
+
+def test_an_interrupted_wait_for_workers_leaves_no_client(cluster, monkeypatch):
+    def interrupt(client, *_, **__):
+        waiting.append(client)
+        raise KeyboardInterrupt
+
+    waiting = []
+    monkeypatch.setattr(Client, "wait_for_workers", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        ds.connect(cluster.scheduler_address)
+    assert waiting[0].status == "closed"
+    assert not on_cluster()
 
 
 def test_what_is_not_there_is_not_awaited_for_ever(cluster, monkeypatch):
@@ -251,3 +272,6 @@ def test_a_scheduler_that_never_answers_is_given_up(monkeypatch):
         )
         with pytest.raises(ds.StrataError, match="did not answer within"):
             ds.connect(profile="frozen")
+        # Its client is still trying, and must not be given the work that follows.
+        assert current_client() is None
+        assert not on_cluster()
