@@ -95,6 +95,8 @@ def serving():
     with (
         mock.patch.dict(os.environ, settings, clear=True),
         mock.patch.dict(fsspec.config.conf, clear=True),
+        # A request is tried only once, so it must outlast a busy machine.
+        mock.patch.multiple(S3FileSystem, connect_timeout=120, read_timeout=120),
     ):
         S3FileSystem.clear_instance_cache()
         #: Another user of the store, who shares no client and no listing with the code under test.

@@ -51,6 +51,8 @@ class StoreOutput(Output):
                 self._check_never_published(versions)
             none = Version(root, "", {})
             self._base = Version.load(self._fs, root, self._chain[0]) if self._chain else none
+            #: Listed once. What other runs add from here on is theirs or a later run's to remove.
+            self._objects = set(self._fs.find(f"{root}/{OBJECTS}"))
         self.has_published = bool(self._chain)
         self._number = _number(self._base.name) + 1 if self._chain else 1
 
@@ -59,11 +61,8 @@ class StoreOutput(Output):
         return folder and self._url_of(folder)
 
     def batch_names(self) -> set[str]:
-        with atomic.reading(self._url):
-            there = set(self._fs.find(f"{self._root}/{OBJECTS}"))
-        return {
-            Path(n).stem for n in self._base.matching("batches") if self._base.path_of(n) in there
-        }
+        names = self._base.matching("batches")
+        return {Path(name).stem for name in names if self._base.path_of(name) in self._objects}
 
     def batch(self, name: str) -> Path:
         if not (folder := self._scratch / name).exists():
@@ -232,7 +231,7 @@ class StoreOutput(Output):
         self._delete(self._listing(name) for name in others if self._is_settled(name))
         listed = {version.path_of(name) for version in kept for name in version.entries}
         home = f"{self._root}/{OBJECTS}/"
-        found = {path.removeprefix(home) for path in self._fs.find(home) if path not in listed}
+        found = {path.removeprefix(home) for path in self._objects - listed}
         self._delete(home + path for path in found if self._is_settled(path.partition("/")[0]))
 
     def _is_settled(self, name: str) -> bool:
