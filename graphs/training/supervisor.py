@@ -299,6 +299,9 @@ class _Supervisor:
         if folder is None and plan.checkpoint_seconds:
             # A rank cannot tell how long the client takes over fetching its checkpoints.
             plan = replace(plan, checkpoint_seconds=max(plan.checkpoint_seconds, 30 * moving))
+        if self._warm and self._warm.absent.any():
+            # The rows that are here would outvote every class that they lack.
+            plan = replace(plan, neighbours=False)
         resume = self._checkpoints.latest
         classes = shard_range(len(encoder.classes), len(gang.specs), number)
         return Assignment(

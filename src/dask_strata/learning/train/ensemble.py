@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from dask_strata.learning.model.snapshot import Snapshot
-from dask_strata.learning.model.warm import WarmStart
 from dask_strata.learning.nn.network import Network, Weights, member_name
 from dask_strata.learning.runtime.group import Group
 from dask_strata.learning.train.state import CLASSES, ModelState, TrainingState
@@ -49,10 +48,6 @@ class EnsembleState(ModelState):
         if has_best:
             self.keep_as_best()
         self._fill(self._best or {}, checkpoint)
-
-    def begin_from(self, start: WarmStart) -> None:
-        """Ranks beyond the earlier model's members begin as copies of them."""
-        self._own.take_member(start, self._group.rank)
 
     def _stores(self, name: str) -> bool:
         return _MEMBER in name or super()._stores(name)

@@ -151,20 +151,15 @@ class _TrainingLoop:
             EnsembleState(self._own, self._network, group) if self._recipe.ensemble else self._own
         )
         self._validation = Validation(self._network, self._recipe, validation, self._layout, group)
-        # The rows that are here would outvote every class that they lack.
-        voting = plan.neighbours and not (warm and warm.absent.any())
-        self._blending = Blending(self._network, rows, validation, group, wanted=voting)
-        # Weights too many to average are too many to shrink, and a warm start must not forget.
-        self._may_shrink = self._recipe.averaged and warm is None
+        self._blending = Blending(self._network, rows, validation, group, wanted=plan.neighbours)
         self._budget = Budget()
         self._steps, self._schedule, self._history = 0, Schedule(self._most_steps), History()
         if resume:
             self._resume(resume)
         elif warm:
-            self._state.begin_from(warm)
-        self._step = Step(trained, self._recipe, self._own, sharing, self._steps)
-        if warm and rehearsal:
-            self._step.warm(warm.origins < 0, rehearsal.unseen)
+            self._own.begin_from(warm, group.rank if self._recipe.ensemble else 0)
+        restraint = rehearsal.restraint if rehearsal else None
+        self._step = Step(trained, self._recipe, self._own, sharing, self._steps, restraint)
         self._first_step, self._reported = self._steps, -math.inf
 
     def run(self) -> Outcome:
@@ -269,7 +264,7 @@ class _TrainingLoop:
         if self._history.add_record(self._steps, epoch, self._time.elapsed, counts) and not final:
             self._state.keep_as_best()
         if not self._schedule.cooled_at and self._history.has_stalled():
-            shrinking = self._may_shrink and self._history.is_noisy()
+            shrinking = self._recipe.may_shrink and self._history.is_noisy()
             self._schedule.cool_down(self._steps, shrinking=shrinking)
 
     def _stop_reason(self) -> StopReason:

@@ -1,4 +1,4 @@
-"""Rows that all worker ranks share with each other. Everything here is a collective."""
+"""Rows that all worker ranks share with each other. All that takes a group is a collective."""
 
 import io
 from typing import Any
@@ -23,9 +23,13 @@ class PooledRows:
         return self._rows
 
 
-def pooled_sample(rows: Buckets, shape: Shape, group: Group, most: int) -> Rows:
+def first_bucket(rows: Buckets, shape: Shape) -> Rows:
+    """Return a random sample of this rank's rows, which has some if the rank has any."""
+    return next((rows.read(i) for i, size in enumerate(rows.sizes) if size), Rows.none(shape))
+
+
+def pooled_sample(own: Rows, group: Group, most: int) -> Rows:
     """Return the same random rows on every rank, with no sparse features or vectors."""
-    own = next((rows.read(i) for i, size in enumerate(rows.sizes) if size), Rows.none(shape))
     chosen = np.random.default_rng(0).permutation(len(own))[: most // group.size]
     return _pooled(Rows(own.ranks, own.categories, labels=own.labels).take(chosen), group)
 

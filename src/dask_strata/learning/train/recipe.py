@@ -114,6 +114,11 @@ class Recipe:
     def ensemble(self) -> bool:
         return self.most_members > 1
 
+    @property
+    def may_shrink(self) -> bool:
+        """Weights too many to average are too many to shrink. With no decay, none may fade."""
+        return self.averaged and self.weight_decay > 0
+
     def for_ranks(self, n_ranks: int) -> Architecture:
         """Return the architecture of the model that so many worker ranks train."""
         return replace(self.architecture, members=min(n_ranks, self.most_members))
@@ -160,7 +165,7 @@ def choose_recipe(
     elif n_rows >= 50_000 and 300 <= core_seconds < math.inf:
         width = 256
     architecture = _architecture(shape, n_rows, width, embedding)
-    small = is_small(shape, n_rows)
+    small = _is_small(shape, n_rows)
     has_columns = bool(shape.knots or shape.n_codes)
     dense = n_rows >= _DEEP_ROWS and has_columns and not shape.n_sparse
     tabular = small and dense
@@ -226,14 +231,14 @@ def _vector_dropout(shape: Shape, n_rows: int) -> float:
     return min(0.5, sum(shape.vectors) / rows_a_class / 4)
 
 
-def is_small(shape: Shape, n_rows: int) -> bool:
+def _is_small(shape: Shape, n_rows: int) -> bool:
     """Say whether a step of this problem is too short to share among worker ranks."""
     return n_rows < _SMALL_ROWS and shape.n_classes <= _SMALL_CLASSES
 
 
 def _most_members(shape: Shape, n_rows: int, large_weights: int) -> int:
     room = max(1, _MOST_ENSEMBLE_WEIGHTS // large_weights)
-    return min(_MOST_MEMBERS, room) if is_small(shape, n_rows) else 1
+    return min(_MOST_MEMBERS, room) if _is_small(shape, n_rows) else 1
 
 
 def most_epochs(steps_per_epoch: int, *, validated: bool) -> int:

@@ -22,7 +22,8 @@ from dask_strata.learning.model.scoring import Scorer
 from dask_strata.learning.model.warm import WarmStart
 from dask_strata.learning.nn.network import Network
 from dask_strata.learning.runtime.group import Group
-from dask_strata.learning.train.pooling import pooled_sample
+from dask_strata.learning.train.pooling import first_bucket, pooled_sample
+from dask_strata.learning.train.step import Restraint
 
 #: A rank's rows that are drawn for each that it keeps, and the most that it keeps.
 _DRAWN, _MOST_ROWS, _FEWEST_ROWS, _MOST_BYTES = 6, 2**15, 2**10, 2**22
@@ -45,8 +46,8 @@ class Rehearsal:
 
     Attributes
     ----------
-    unseen
-        For each class, whether no rank has rows of it, real or made up.
+    restraint
+        How the steps are to treat the classes.
     """
 
     def __init__(
@@ -54,21 +55,23 @@ class Rehearsal:
     ) -> None:
         self._rows = rows
         self._made: list[Rows] = []
-        self.unseen = start.absent
+        self.restraint = Restraint(start.origins < 0, start.absent)
         if shape.bin_means or not start.is_small:
             return
         is_narrow = len(shape.knots) + len(shape.n_codes) <= _FEW_COLUMNS
         is_narrow &= not (shape.n_sparse or shape.vectors)
-        judges = pooled_sample(rows, shape, group, _JUDGES) if is_narrow else Rows.none(shape)
+        real = first_bucket(rows, shape)
+        judges = pooled_sample(real, group, _JUDGES) if is_narrow else Rows.none(shape)
         made = replace(Rows.none(shape), labels=np.zeros(0, np.int32))
         if sum(rows.sizes):
             rng = np.random.default_rng([seed, group.rank, 0x4EA5])
-            made = _made_up(rows, judges, start, group.device, rng, seconds)
+            made = _made_up(real, sum(rows.sizes), judges, start, group.device, rng, seconds)
         assert made.labels is not None
         counts = torch.tensor(np.bincount(made.labels, minlength=shape.n_classes)).float()
         group.add_up(counts := counts.to(group.device))
-        self.unseen = start.absent & (counts.cpu().numpy() < _ROWS_A_CLASS)
-        kept, n = np.flatnonzero(~self.unseen[made.labels]), len(rows.sizes)
+        unseen = start.absent & (counts.cpu().numpy() < _ROWS_A_CLASS)
+        self.restraint = replace(self.restraint, unseen=unseen)
+        kept, n = np.flatnonzero(~unseen[made.labels]), len(rows.sizes)
         self._made = [made.take(kept[i::n]) for i in range(n)]
 
     @property
@@ -82,7 +85,8 @@ class Rehearsal:
 
 
 def _made_up(
-    rows: Buckets,
+    real: Rows,
+    n_rows: int,
     judges: Rows,
     start: WarmStart,
     device: torch.device,
@@ -90,12 +94,12 @@ def _made_up(
     seconds: float,
 ) -> Rows:
     network = Network.unpack(start.snapshot.meta, torch.device("cpu"))
-    real, scorer = rows.read(int(np.argmax(rows.sizes))), Scorer(start.snapshot, device)
+    scorer = Scorer(start.snapshot, device)
     n_classes = network.shape.n_classes
     matrices = (size for name, size in network.sizes.items() if name.endswith("matrix"))
     work = sum(map(math.prod, matrices)) + n_classes * network.width
     n_kept = min(
-        max(2 * sum(rows.sizes), _FEWEST_ROWS),
+        max(2 * n_rows, _FEWEST_ROWS),
         _MOST_ROWS,
         _MOST_BYTES * len(real) / real.nbytes,
         min(_MOST_WORK, _WORK_A_SECOND * seconds) / work / _DRAWN,

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from dask_strata.learning.data.plane import SAMPLE_ROWS, find_plane, may_have_plane
-from dask_strata.learning.data.rows import Buckets, Shape
+from dask_strata.learning.data.rows import Buckets, Rows, Shape
 from dask_strata.learning.model.warm import WarmStart
 from dask_strata.learning.runtime.group import Group
 from dask_strata.learning.train.contracts import TrainingPlan
-from dask_strata.learning.train.pooling import pooled_sample
-from dask_strata.learning.train.recipe import Architecture, Recipe, choose_recipe, is_small
+from dask_strata.learning.train.pooling import first_bucket, pooled_sample
+from dask_strata.learning.train.recipe import Architecture, Recipe, choose_recipe
 
 #: With less time, a map would not repay the search for it.
 _PLANE_SECONDS = 2.0
@@ -29,11 +29,11 @@ def recipe_for(
     warm: WarmStart | None,
 ) -> Recipe:
     """Return the same recipe on every rank, given all ranks' rows and cores. It is a collective."""
-    sampled = shape.n_sparse or is_small(shape, n_rows)
-    row_bytes, sparse_length = _typical_row(rows, group) if sampled else (0.0, 0.0)
+    sample = first_bucket(rows, shape)
+    row_bytes, sparse_length = _typical_row(sample, group)
     plane = None
     if warm is None and seconds > _PLANE_SECONDS and may_have_plane(shape):
-        plane = find_plane(shape, pooled_sample(rows, shape, group, SAMPLE_ROWS), n_rows)
+        plane = find_plane(shape, pooled_sample(sample, group, SAMPLE_ROWS), n_rows)
     return choose_recipe(
         shape,
         plan,
@@ -48,12 +48,9 @@ def recipe_for(
     )
 
 
-def _typical_row(rows: Buckets, group: Group) -> tuple[float, float]:
-    """Return the bytes of a row, and the norm of its sparse entries, over a bucket of each rank."""
-    own = [0.0, 0.0, 0.0]
-    if rows.sizes:
-        sample = rows.read(0)
-        values = np.zeros(0) if sample.entries is None else sample.entries.data
-        own = [len(sample), sample.nbytes, float(np.square(values).sum(dtype=float))]
+def _typical_row(sample: Rows, group: Group) -> tuple[float, float]:
+    """Return the bytes of a row, and the norm of its sparse entries, over all ranks' samples."""
+    values = np.zeros(0) if sample.entries is None else sample.entries.data
+    own = len(sample), sample.nbytes, float(np.square(values).sum(dtype=float))
     n_rows, nbytes, squares = map(sum, group.pool(*own))
     return nbytes / max(n_rows, 1), math.sqrt(squares / max(n_rows, 1))

@@ -61,10 +61,6 @@ class ModelState(ABC):
     def training_arrays(self) -> dict[str, Tensor]:
         """Return what a checkpoint holds besides the best model."""
 
-    @abstractmethod
-    def begin_from(self, start: WarmStart) -> None:
-        """Take up an earlier model's weights. New classes keep their own."""
-
     @property
     def best(self) -> Weights:
         return self._best or self.latest
@@ -181,11 +177,8 @@ class TrainingState(ModelState):
         for array in self.weights.values():
             array.mul_(factor)
 
-    def begin_from(self, start: WarmStart) -> None:
-        self.take_member(start, 0)
-
-    def take_member(self, start: WarmStart, number: int) -> None:
-        """Begin as one member of an earlier model, counting round its members."""
+    def begin_from(self, start: WarmStart, number: int) -> None:
+        """Begin as a member of an earlier model, counting round. New classes keep their weights."""
         n_members, classes = start.snapshot.meta["architecture"]["members"], self.weights[CLASSES]
         member, width = number % n_members, classes.shape[1]
         for name in self.weights.keys() - {CLASSES}:

@@ -5,6 +5,8 @@ body's gradients. Without sparse input its shapes are fixed, and it reads nothin
 """
 
 import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -34,6 +36,29 @@ _UNSEEN, _NEW = -30.0, 1.0
 _ROWS_TO_MOVE_NEW, _ROWS_TO_MOVE_OLD = 0.1, 10.0
 
 
+class _Restrained(NamedTuple):
+    """By class, what is added to its scores, and what its gradient is multiplied by."""
+
+    offsets: Tensor
+    yields: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Restraint:
+    """A warm start's classes: which are new, and which have no rows, real or made up."""
+
+    new: NDArray[np.bool_]
+    unseen: NDArray[np.bool_]
+
+    def of_shard(self, start: int, stop: int, device: torch.device) -> _Restrained:
+        new, unseen = self.new[start:stop], self.unseen[start:stop]
+        offsets = np.where(unseen, _UNSEEN, new * _NEW)
+        yields = 1 / np.where(new, _ROWS_TO_MOVE_NEW, _ROWS_TO_MOVE_OLD)
+        # A sample may name a spare last row.
+        both = np.pad([offsets, yields], ((0, 0), (0, 1)))
+        return _Restrained(*torch.tensor(both, dtype=torch.float32, device=device))
+
+
 def gather_rows(
     embeddings: Tensor, batch: Minibatch, group: Group
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -57,7 +82,13 @@ class Step:
     """
 
     def __init__(
-        self, network: Network, recipe: Recipe, state: TrainingState, group: Group, steps_done: int
+        self,
+        network: Network,
+        recipe: Recipe,
+        state: TrainingState,
+        group: Group,
+        steps_done: int,
+        restraint: Restraint | None = None,
     ) -> None:
         self._network, self._recipe, self._state, self._group = network, recipe, state, group
         device = network.device
@@ -80,24 +111,12 @@ class Step:
             self._leaves[name].requires_grad_()
         self._n_classes = state.stop - state.start
         self._n_drawn = math.ceil(recipe.sample_rate * self._n_classes)
-        self._offsets: Tensor | None = None
-        self._yields: Tensor | None = None
+        self._restrained = restraint and restraint.of_shard(state.start, state.stop, device)
         self._borders = Borders(network.shape, device) if network.shape.bin_means else None
         self.softmax = ShardedSoftmax
         if self.half and not self._borders:
             n_scored = min(self._n_classes, self._n_drawn + recipe.batch_size)
             self.softmax = choose_softmax(device, recipe.architecture.embedding, n_scored)
-
-    def warm(self, new: NDArray[np.bool_], unseen: NDArray[np.bool_]) -> None:
-        """Train as a warm start does, given which classes are new, and which have no rows."""
-        own = slice(self._state.start, self._state.stop)
-        offsets = np.where(unseen[own], _UNSEEN, new[own] * _NEW)
-        yields = 1 / np.where(new[own], _ROWS_TO_MOVE_NEW, _ROWS_TO_MOVE_OLD)
-        # A sample may name a spare last row.
-        self._offsets, self._yields = (
-            torch.tensor(np.append(each, 0), dtype=torch.float32, device=self._network.device)
-            for each in (offsets, yields)
-        )
 
     def __call__(self, batch: Minibatch) -> None:
         self._count += 1
@@ -146,8 +165,8 @@ class Step:
         for chunk, gradient in softmax.class_gradients():
             where = chunk if rows is None else rows[chunk]
             slight = 0.0
-            if self._yields is not None:
-                gradient, slight = gradient * self._yields[where, None], 1 / len(labels)
+            if self._restrained:
+                gradient, slight = gradient * self._restrained.yields[where, None], 1 / len(labels)
             self._adamw.update(self._state.tables[CLASSES], gradient, where, slight)
         return softmax.embedding_gradient
 
@@ -156,13 +175,13 @@ class Step:
         state = self._state
         targets = torch.where(labels < state.stop, labels - state.start, -1).clamp(min=-1)
         if self._n_drawn >= self._n_classes:
-            offsets = None if self._offsets is None else self._offsets[:-1]
+            offsets = self._restrained.offsets[:-1] if self._restrained else None
             return Candidates(state.weights[CLASSES], offsets, targets), None
         rows, offsets, places = sample_classes(
             targets, state.appearances, self._n_drawn, self._count, fixed_shape=self.fixed_shape
         )
-        if self._offsets is not None:
-            offsets = offsets + self._offsets.index_select(0, rows)
+        if self._restrained:
+            offsets = offsets + self._restrained.offsets.index_select(0, rows)
         weights = state.tables[CLASSES].weights.index_select(0, rows)
         return Candidates(weights, offsets, places), rows
 
