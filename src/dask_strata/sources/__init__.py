@@ -84,8 +84,9 @@ says.
 Each partition of a compressed or non-UTF-8 text file, or of a CSC matrix, would have to pass over
 the rest of its file. Past four partitions (about 1 GiB), each process that reads such a file passes
 over it once instead, into a compressed copy in `TMPDIR`. Time then grows in proportion to the file,
-and memory not at all. A process keeps its last 16 copies until it ends, so `TMPDIR` needs about
-those files' compressed size for each worker. A Parquet row group of more than four partitions is
-copied likewise for training and for Dask frames; other stages read its slices in order. Plain text
-and CSR need no copy.
+and memory not at all. A process keeps up to 16 copies, so `TMPDIR` needs about those files'
+compressed size for each worker. A copy has no name, and goes once nothing has read it for a minute
+more than it took to make. A Parquet row group of more than four partitions is copied likewise for
+training and for Dask frames; other stages read its slices in order. Plain text and CSR need no
+copy.
 """
