@@ -56,9 +56,16 @@ pub struct Field {
     wanted: u8,
     children: HashMap<String, usize>,
     items: Option<usize>,
-    /// The field that last came first in this one, and that which last came after this one.
-    first: usize,
-    next: usize,
+    /// What last came first in this field, and what last came after it.
+    guesses: [Guess; 2],
+}
+
+/// Most objects have their fields in the order of the one before, and spelt alike.
+#[derive(Default)]
+struct Guess {
+    field: usize,
+    /// The text from the brace or the comma up to the value, which need not be parsed twice.
+    lead: Vec<u8>,
 }
 
 impl Field {
@@ -87,7 +94,8 @@ pub fn fields_of(
     rules: &Rules,
 ) -> Result<Vec<Field>, (usize, Refusal)> {
     let fields = vec![Field { wanted: ANY, ..Field::default() }];
-    let mut tree = Tree { fields, rules, grows: wanted.is_none(), n_named: 0 };
+    let n_wanted = wanted.as_ref().map_or(usize::MAX, |wanted| 1 + wanted.len());
+    let mut tree = Tree { fields, rules, n_wanted, n_named: 0 };
     for (parent, name, kinds) in wanted.into_iter().flatten() {
         tree.add(parent, name, kinds);
     }
@@ -96,14 +104,24 @@ pub fn fields_of(
         tree.line(&data[start..end]).map_err(|refusal| (start, refusal))?;
         start = end + 1;
     }
+    tree.fields.truncate(n_wanted);
     Ok(tree.fields)
 }
 
 struct Tree<'a> {
     fields: Vec<Field>,
     rules: &'a Rules,
-    grows: bool,
+    /// Later fields are only passed over.
+    n_wanted: usize,
     n_named: usize,
+}
+
+/// What follows the value that was read.
+type Rest<'a> = Result<&'a [u8], Refusal>;
+
+#[inline(always)]
+fn parser_of(text: &[u8]) -> Jiter<'_> {
+    Jiter::new(text).with_allow_inf_nan()
 }
 
 impl Tree<'_> {
@@ -125,26 +143,28 @@ impl Tree<'_> {
             if line.is_empty() {
                 return Ok(());
             }
-            let mut parser = Jiter::new(line).with_allow_inf_nan();
-            if parser.peek()? != Peek::Object {
+            if line[0] != b'{' {
                 return Err(Refusal::NoObject);
             }
-            self.value(&mut parser, Peek::Object, 0, self.fields[0].kinds.len(), 1)?;
-            line = &line[parser.current_index()..];
+            line = self.value(line, 0, self.fields[0].kinds.len(), 1)?;
         }
     }
 
-    /// Adds a value to the field `at`, which lies in its parent's value `place`.
+    /// Adds the first value in `text` to the field `at`. It lies in its parent's value `place`.
     #[inline(always)]
-    fn value(
-        &mut self,
-        parser: &mut Jiter,
-        peek: Peek,
-        at: usize,
-        place: usize,
-        depth: usize,
-    ) -> Result<(), Refusal> {
-        let start = parser.current_index();
+    fn value<'t>(&mut self, mut text: &'t [u8], at: usize, place: usize, depth: usize) -> Rest<'t> {
+        while let [b' ' | b'\t', rest @ ..] = text {
+            text = rest;
+        }
+        let peek = Peek::new(text.first().copied().unwrap_or_default());
+        let (mut parser, mut rest) = (parser_of(text), text);
+        if at >= self.n_wanted {
+            match peek {
+                Peek::String => _ = parser.known_bytes()?,
+                _ => parser.known_skip(peek)?,
+            }
+            return Ok(&text[parser.current_index()..]);
+        }
         let (mut kind, mut word) = match peek {
             Peek::Null => parser.known_null().map(|()| (0, 0))?,
             Peek::True | Peek::False => (BOOL, i64::from(parser.known_bool(peek)?)),
@@ -152,15 +172,22 @@ impl Tree<'_> {
             Peek::Object | Peek::Array if depth > self.rules.deepest => {
                 return Err(Refusal::TooDeep);
             }
-            Peek::Object => self.object(parser, at, depth).map(|()| (OBJECT, 0))?,
-            Peek::Array => self.array(parser, at, depth).map(|()| (ARRAY, 0))?,
-            _ => self.number(parser, peek)?,
+            Peek::Object => {
+                rest = self.object(text, at, depth)?;
+                (OBJECT, 0)
+            }
+            Peek::Array => {
+                rest = self.array(text, at, depth)?;
+                (ARRAY, 0)
+            }
+            _ => self.number(&mut parser, peek)?,
         };
+        rest = &rest[parser.current_index()..];
         let field = &mut self.fields[at];
         if kind & field.wanted == 0 && kind != 0 {
             (kind, word) = match (field.wanted, kind) {
                 (TEXT, _) => {
-                    let written = parser.slice_to_current(start);
+                    let written = &text[..text.len() - rest.len()];
                     field.text.extend_from_slice(written);
                     (TEXT, written.len() as i64)
                 }
@@ -172,7 +199,7 @@ impl Tree<'_> {
         field.places.push(place as i64);
         field.kinds.push(kind);
         field.words.push(word);
-        Ok(())
+        Ok(rest)
     }
 
     #[inline(always)]
@@ -210,64 +237,56 @@ impl Tree<'_> {
         Ok(if is_missing { (0, 0) } else { (kind, word) })
     }
 
-    fn object(&mut self, parser: &mut Jiter, at: usize, depth: usize) -> Result<(), Refusal> {
-        let (place, mut last) = (self.fields[at].kinds.len(), None);
-        let mut key = parser.known_object()?;
-        while let Some(name) = key {
-            if let Some(child) = self.child(at, last, name)? {
-                if self.fields[child].places.last() == Some(&(place as i64)) {
-                    self.forget(child, place);
-                }
-                let peek = parser.peek()?;
-                self.value(parser, peek, child, place, depth + 1)?;
-                last = Some(child);
-            } else {
-                parser.next_skip()?;
+    fn object<'t>(&mut self, mut text: &'t [u8], at: usize, depth: usize) -> Rest<'t> {
+        let (place, mut last, mut is_later) = (self.fields[at].kinds.len(), at, false);
+        loop {
+            if let [b'}', rest @ ..] = text {
+                return Ok(rest);
             }
-            key = parser.next_key()?;
+            let guess = &self.fields[last].guesses[usize::from(is_later)];
+            let (child, n_bytes) = if guess.field > 0 && text.starts_with(&guess.lead) {
+                (guess.field, guess.lead.len())
+            } else {
+                let mut parser = parser_of(text);
+                let key = if is_later { parser.next_key()? } else { parser.known_object()? };
+                let Some(name) = key else { return Ok(&text[parser.current_index()..]) };
+                let child = self.child(at, name)?;
+                parser.peek()?;
+                let guess = &mut self.fields[last].guesses[usize::from(is_later)];
+                guess.field = child;
+                parser.slice_to_current(0).clone_into(&mut guess.lead);
+                (child, guess.lead.len())
+            };
+            if self.fields[child].places.last() == Some(&(place as i64)) {
+                self.forget(child, place);
+            }
+            text = self.value(&text[n_bytes..], child, place, depth + 1)?;
+            (last, is_later) = (child, true);
         }
-        Ok(())
     }
 
-    /// Most objects have their fields in the order of the one before.
-    #[inline(always)]
-    fn child(
-        &mut self,
-        at: usize,
-        last: Option<usize>,
-        name: &str,
-    ) -> Result<Option<usize>, Refusal> {
-        let guess = last.map_or(self.fields[at].first, |last| self.fields[last].next);
-        if self.fields[guess].name.as_deref() == Some(name) {
-            return Ok(Some(guess));
-        }
-        let found = match self.fields[at].children.get(name) {
-            Some(&found) => found,
-            None if !self.grows => return Ok(None),
-            None if self.n_named == self.rules.most_fields => return Err(Refusal::TooWide),
+    fn child(&mut self, at: usize, name: &str) -> Result<usize, Refusal> {
+        match self.fields[at].children.get(name) {
+            Some(&found) => Ok(found),
+            None if self.n_named == self.rules.most_fields => Err(Refusal::TooWide),
             None => {
                 self.n_named += 1;
-                self.add(at, Some(name.into()), ANY)
+                Ok(self.add(at, Some(name.into()), ANY))
             }
-        };
-        match last {
-            Some(last) => self.fields[last].next = found,
-            None => self.fields[at].first = found,
         }
-        Ok(Some(found))
     }
 
-    fn array(&mut self, parser: &mut Jiter, at: usize, depth: usize) -> Result<(), Refusal> {
+    fn array<'t>(&mut self, mut text: &'t [u8], at: usize, depth: usize) -> Rest<'t> {
         let (place, known) = (self.fields[at].kinds.len(), self.fields[at].items);
-        let Some(items) = known.or_else(|| self.grows.then(|| self.add(at, None, ANY))) else {
-            return Ok(parser.known_skip(Peek::Array)?);
-        };
+        let items = known.unwrap_or_else(|| self.add(at, None, ANY));
+        let mut parser = parser_of(text);
         let mut next = parser.known_array()?;
-        while let Some(peek) = next {
-            self.value(parser, peek, items, place, depth + 1)?;
+        while next.is_some() {
+            text = self.value(&text[parser.current_index()..], items, place, depth + 1)?;
+            parser = parser_of(text);
             next = parser.array_step()?;
         }
-        Ok(())
+        Ok(&text[parser.current_index()..])
     }
 
     /// Drops the values in the parent's `place` and after: of two with one name, the last counts.

@@ -7,6 +7,7 @@ import json
 import lzma
 import pickle
 import random
+import re
 import tempfile
 from pathlib import Path
 
@@ -14,10 +15,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+from faults import eventually, leftovers
 
 import dask_strata as ds
 from dask_strata.pipelines.dataset import feed_for
 from dask_strata.sources import copies, text
+from dask_strata.sources.csv.options import CsvOptions
 from dask_strata.sources.jsonl import kept, parsing
 
 PACKERS = {
@@ -227,6 +230,78 @@ def test_damage_is_never_read_as_something_else(either):
             ]
 
 
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.csv.gz"])
+def test_gzip_in_several_members_cut_short_or_damaged(name):
+    line, head = ('{{"v": {}}}\n', b"") if "jsonl" in name else ("{}\n", b"v\n")
+    data = head + "".join(map(line.format, range(30_000))).encode()
+    packed = gzip.compress(data[:70_001]) + gzip.compress(b"") + gzip.compress(data[70_001:])
+    Path(name).write_bytes(packed + bytes(9))
+    for size in (5000, 40_000):
+        assert columns_of(name, partition_size=size) == {"v": [*range(30_000)]}
+    flipped = [packed[:at] + bytes([packed[at] ^ 4]) + packed[at:][1:] for at in (0, 9000, -6)]
+    for damaged in (packed[:-1], packed[:-9000], packed + b"more", *flipped):
+        Path(name).write_bytes(damaged)
+        with pytest.raises(ds.StrataError, match=name):
+            columns_of(name)
+
+
+def strictly(line):
+    """Python's reading of each object in a line, with half a surrogate pair replaced."""
+    while line := line.lstrip(" \t\f"):
+        row, end = json.JSONDecoder().raw_decode(line)
+        if not isinstance(row, dict):
+            raise ValueError(line)
+        yield json.loads(re.sub("[\ud800-\udfff]", "\ufffd", json.dumps(row, ensure_ascii=False)))
+        line = line[end:]
+
+
+def is_read_as(found, value):
+    if isinstance(found, str) and not isinstance(value, str):
+        return repr([*strictly(f'{{"":{found}}}')]) == repr([{"": value}])
+    if isinstance(value, dict):
+        return all(is_read_as((found or {}).get(k), value.get(k)) for k in {*(found or ()), *value})
+    if isinstance(value, list):
+        return len(found) == len(value) and all(map(is_read_as, found, value))
+    return found == value or (found != found and value != value)
+
+
+@pytest.mark.slow
+def test_mutated_bytes_are_read_as_python_reads_them():
+    rng, options, n, n_read = random.Random(0), CsvOptions.of({}), 4000, 0
+    form = {"n": (0, -12, 10**18), "f": (0.5, -1e-7), "s": ("", 'é"😀'), "": (True, False)}
+    form |= {"o": dict(form), "l": [[form["n"]]], "m": [{"s": form["s"]}]}
+    pieces = ["", *'{}[]",:\\ \t\n\r\0\f09-+.eu', "null", "NaN", "-Infinity", "\\ud83d", "e999"]
+    for _ in range(n):
+        while (line := random_value(rng, form)) == "null":
+            pass
+        # The lines before it teach the parser what to expect.
+        mutant = line
+        for _ in range(rng.randrange(1, 3)):
+            cut = rng.randrange(len(mutant) + 1)
+            mutant = mutant[:cut] + rng.choice(pieces) + mutant[cut + rng.randrange(3) :]
+        data, rows, start = f"{line}\n{mutant}\n{line}".encode(), [], 0
+        try:
+            for own in data.splitlines(keepends=True):
+                rows += strictly(own.decode().rstrip("\r\n"))
+                start += len(own)
+        except ValueError:
+            with pytest.raises(parsing.BadLineError) as refusal:
+                parsing.lines_of(data, 0, options)
+            assert refusal.value.args[0] == start, data
+            continue
+        fields = parsing.lines_of(data, 0, options).shape().fields
+        for name in {name for row in rows for name in row} | {*fields}:
+            try:
+                [found] = parsing.parsed(data, 0, options, {(name,): fields[name].type}).values()
+            except parsing.BadLineError as error:
+                if "would round" not in error.args[1]:
+                    raise
+            else:
+                assert is_read_as(found.to_pylist(), [row.get(name) for row in rows]), data
+        n_read += 1
+    assert n / 20 < n_read < n / 2
+
+
 def test_a_line_that_is_not_utf8_is_named():
     Path("a.jsonl").write_bytes(b'{"s": "a"}\n' * 9000 + '{"s": "é"}\n'.encode("cp1252"))
     with pytest.raises(ds.StrataError, match=r"not UTF-8 .* line 9,001,"):
@@ -348,7 +423,10 @@ def test_on_workers(client, tmp_path):
     files = [tmp_path / write("a.jsonl.gz", rows[:1500]), tmp_path / write("b.jsonl", rows[1500:])]
     data = ds.open_dataset(files, partition_size=5000)
     expected = pd.json_normalize(rows)[["row", "widens", "req.ms"]].astype(float)
+    before = client.run(leftovers)
     found = ds.exact_quantile(data, [0.1, 0.9], columns=expected.columns, method="linear")
     np.testing.assert_allclose(found, expected.quantile([0.1, 0.9]))
-    # The workers are shared, and a later test would take their copies for a fit's leftovers.
-    client.run(lambda: copies._kept.cache_clear())
+    assert client.run(leftovers) != before
+    # A minute passes.
+    client.run(lambda: [setattr(own, "_used", own._used - 60) for own in [*copies._kept.values()]])
+    eventually(lambda: client.run(leftovers) == before)

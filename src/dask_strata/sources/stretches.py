@@ -1,9 +1,12 @@
 """One scan cuts a text file into stretches of whole lines. Its spans are ranges of those."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from itertools import accumulate, chain, repeat, starmap
+from typing import Any, NamedTuple, Self, TypeVar
 
 import pyarrow as pa
 
@@ -17,6 +20,7 @@ from dask_strata.sources.runs import Span
 _STREAM_PARTITION_FACTOR = 4
 #: Each thread holds a stretch.
 _MOST_THREADS, _MOST_AHEAD = 8, 48 * 2**20
+_T = TypeVar("_T")
 
 
 class Stretch(NamedTuple):
@@ -72,14 +76,20 @@ class TextSpan(Span):
         found = [self._kept(stretch, names) for stretch in self.stretches]
         if any(len(columns) < len(names) for columns in found) or not _is_untouched(self.file):
             read = text.copied_chunks if self.from_copy else text.chunks
-            sizes, start = [stretch.n_bytes for stretch in self.stretches], self.start
-            parts = read(self.file, self.options, start, sizes)
-            for stretch, columns in zip(self.stretches, found, strict=True):
-                if _core.checksum(data := next(parts, b"")) != stretch.checksum:
+            sizes = [stretch.n_bytes for stretch in self.stretches]
+            parts = chain(read(self.file, self.options, self.start, sizes), repeat(b""))
+            starts = accumulate(sizes, initial=self.start)
+            calls = zip(self.stretches, found, starts, parts, strict=False)
+
+            def fill(stretch: Stretch, columns: Any, start: int, data: bytes) -> None:
+                if _core.checksum(data) != stretch.checksum:
                     raise self.file.changed()
                 if lacking := [name for name in names if name not in columns]:
                     columns |= self._parsed(data, start, stretch.n_rows, lacking)
-                start += stretch.n_bytes
+
+            # A stream has few spans, so each is parsed beside its decompression.
+            is_alone = text.is_seekable(self.file, self.options) or len(sizes) < 2
+            list(starmap(fill, calls) if is_alone else on_threads(fill, calls, max(sizes)))
         return {
             name: pa.chunked_array(
                 [chunk for own in found for chunk in own[name].chunks], self.columns[name].type
@@ -98,7 +108,18 @@ def span_size(file: File, options: text.TextOptions, partition_size: int) -> int
 
 def n_threads_for(stretch_size: int) -> int:
     """One task scans a file, however long, so it has threads of its own."""
-    return int(min(max(pa.cpu_count(), 2), _MOST_THREADS, _MOST_AHEAD // stretch_size))
+    return int(min(max(pa.cpu_count(), 2), _MOST_THREADS, _MOST_AHEAD // stretch_size or 1))
+
+
+def on_threads(work: Callable[..., _T], calls: Iterable[Any], stretch_size: int) -> Iterator[_T]:
+    """As `itertools.starmap`, while this thread reads a few stretches ahead."""
+    n_threads, coming = n_threads_for(stretch_size), deque[Future[_T]]()
+    with ThreadPoolExecutor(n_threads, "strata-text") as pool:
+        for arguments in calls:
+            coming.append(pool.submit(work, *arguments))
+            if len(coming) > n_threads:
+                yield coming.popleft().result()
+        yield from (future.result() for future in coming)
 
 
 def spans_of(

@@ -1,11 +1,10 @@
 """JSON Lines: one scan finds the fields and their types, and keeps what it has parsed."""
 
 import codecs
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -21,7 +20,7 @@ from dask_strata.sources.jsonl.kept import KeptTables
 from dask_strata.sources.jsonl.parsing import MOST_FIELDS, BadLineError, Field
 from dask_strata.sources.jsonl.shapes import FLOAT, LONG, OBJECT, Path, Shape
 from dask_strata.sources.runs import FileRun, table_run
-from dask_strata.sources.stretches import Stretch, TextSpan, n_threads_for, span_size, spans_of
+from dask_strata.sources.stretches import Stretch, TextSpan, on_threads, span_size, spans_of
 
 #: The bytes parsed at once. Each column costs some calls, so wide lines take more.
 _SHORTEST, _A_FIELD, _LONGEST = 2 * 2**20, 2**15, 8 * 2**20
@@ -80,7 +79,8 @@ def read_runs(
     with _naming_lines(file, options):
         start, shape = _head(file, options)
         size = min(most, _LONGEST, max(_SHORTEST, _A_FIELD * shape.width))
-        for found in _scanned(file, options, start, size, kept):
+        calls = _placed(_stretches(file, options, start, size), start)
+        for found in on_threads(partial(_scan, options=options, kept=kept), calls, size):
             stretches.append(found.stretch)
             if (shape := shape + found.shape).width > MOST_FIELDS:
                 raise BadLineError(start, parsing.TOO_WIDE)
@@ -138,17 +138,10 @@ def _stretches(file: File, options: CsvOptions, start: int, size: int) -> Iterat
     return text.stretches(file, options, start, size, too_long)
 
 
-def _scanned(
-    file: File, options: CsvOptions, start: int, size: int, kept: KeptTables
-) -> Iterator[_Scanned]:
-    n_threads, coming = n_threads_for(size), deque[Future[_Scanned]]()
-    with ThreadPoolExecutor(n_threads, "strata-jsonl") as pool:
-        for data in _stretches(file, options, start, size):
-            coming.append(pool.submit(_scan, data, start, options, kept))
-            start += len(data)
-            if len(coming) > n_threads:
-                yield coming.popleft().result()
-        yield from (future.result() for future in coming)
+def _placed(stretches: Iterator[bytes], start: int) -> Iterator[tuple[bytes, int]]:
+    for data in stretches:
+        yield data, start
+        start += len(data)
 
 
 def _scan(data: bytes, start: int, options: CsvOptions, kept: KeptTables) -> _Scanned:
