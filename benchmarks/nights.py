@@ -121,9 +121,9 @@ def run(place, window):
     }
     job_files, listing = reading.job_files, []
 
-    def listed(job):
+    def listed(*arguments):
         started = time.process_time()
-        files = job_files(job)
+        files = job_files(*arguments)
         listing.append(time.process_time() - started)
         return files
 

@@ -51,7 +51,8 @@ def find(
         column = next((name for name in columns if repr(name) in str(error)), None)
         for file in files:
             finding = Finding(file.name, column, check, 0, 0, False, True)
-            found[file.name] = Fault(finding, str(error), isinstance(error, OSError))
+            may_pass = isinstance(error, OSError) or error is file.problem
+            found[file.name] = Fault(finding, str(error), may_pass)
 
     for file in new:
         try:
@@ -59,7 +60,9 @@ def find(
             profile = profile_of(feed_for(data), reading.watched_in(job, data, salt))
             counts = reading.counts_of(job, data, profile)
         except Exception as error:
-            blame([file], "unreadable", error, [])
+            blame(
+                [file], "types" if isinstance(file.problem, TypeError) else "unreadable", error, []
+            )
             continue
         types = frozenset(data.dtypes.astype(str).items()), frozenset(profile.inventory.with_values)
         alike.setdefault(types, (counts, []))[1].append(file)

@@ -58,7 +58,7 @@ class Keeper:
         self.request, self.job, self.stage = request, request.job, request.job.stages.drift
         self.state, self.now, self.files = state, now, {file.name: file for file in files}
         check_per(files, self.stage.per)
-        self.seen = {name: own for batch in state.batches for name, own in batch.files.items()}
+        self.seen = state.files
         unpublished = [file for file in files if self.seen.get(file.name) != stamp(file)]
         self.waiting = {own.name: own for own in deliveries(unpublished, self.stage.per)}
         self.was_held = {entry["name"]: entry for entry in state.gate.get("held", ())}

@@ -11,15 +11,17 @@ import pandas as pd
 from dask_strata import atomic, urls
 from dask_strata.columns import structs, widening
 from dask_strata.drift.profile import DataProfile
-from dask_strata.errors import InvalidTypeError, InvalidValueError, listing
+from dask_strata.errors import FileAccessError, InvalidTypeError, InvalidValueError, listing
 from dask_strata.graphs.drift import ProfiledColumns
 from dask_strata.index.row_features import RowFeatureIndex
 from dask_strata.pipelines.dataset import Dataset, feed_for, open_dataset
 from dask_strata.pipelines.jobs.counts import Counts
 from dask_strata.pipelines.jobs.groups import key_names, sketches_by_group
 from dask_strata.pipelines.jobs.spec import JobSpec
+from dask_strata.pipelines.jobs.state import Stamp, number_keys
 from dask_strata.pipelines.ordered import keep_ordered
 from dask_strata.pipelines.sketching import Sketch, narrowed
+from dask_strata.sources import hive
 from dask_strata.sources.files import File, any_within
 from dask_strata.sources.filters.conditions import Filter
 from dask_strata.sources.formats import Reader
@@ -28,9 +30,15 @@ from dask_strata.sources.paths import list_files
 from dask_strata.sources.runs import PARTITION_SIZE
 
 
-def job_files(job: JobSpec) -> list[File]:
+def job_files(job: JobSpec, published: Mapping[str, Stamp]) -> list[File]:
     """The files of the sources, none of which may be the job's own output."""
-    files = data_files(job.sources, job.reader)
+    files = data_files(job.sources, job.reader, published)
+    for file in files:
+        if isinstance(file.problem, FileAccessError):
+            # Published files that are merely out of sight must not pass for deleted.
+            place = file.name.rstrip("/")
+            if any(atomic.is_within(name, place) for name in published):
+                raise file.problem
     if "://" in job.output:
         own = [file for file in files if atomic.is_within(file.name, urls.public(job.output))]
     else:
@@ -39,7 +47,25 @@ def job_files(job: JobSpec) -> list[File]:
         raise InvalidValueError(
             f"The source {own[0].name} lies in the job's output folder. Choose another output."
         )
-    return files
+    is_lenient = job.stages.drift.action == "quarantine"
+    return _with_published_keys(files, published) if is_lenient else files
+
+
+def _with_published_keys(files: list[File], published: Mapping[str, Stamp]) -> list[File]:
+    """One folder such as `day=tmp` would turn a key of numbers to text in every file."""
+    keys = number_keys(published.values())
+    turned = [f for f in files if any(kind is str and name in keys for name, _, kind in f.hive)]
+    typed, spelt = {}, dict[tuple[str, int], str]()
+    for file in sorted(turned, key=lambda file: file.name not in published):
+        try:
+            typed[file.path] = replace(file, hive=hive.with_numbers(file.hive, keys, spelt))
+        except ValueError as error:
+            problem = InvalidTypeError(
+                f"{file.name} lies in {error}, but that key is published as numbers. Rename the "
+                "folder, or run once with action: warn to make the key text."
+            )
+            typed[file.path] = replace(file, problem=problem)
+    return [typed.get(file.path, file) for file in files]
 
 
 def _on_disk_in(output: str, local: Sequence[File]) -> list[File]:

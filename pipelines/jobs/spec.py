@@ -164,17 +164,19 @@ class DriftStage(WrittenLimits):
     - A held file is not read again until it changes, its partition gains or loses an unpublished
       file, or the drift stage's settings change. One that could not be opened, as for want of
       permission, is tried in every run.
-    - A file is `unreadable` if reading it alone fails. Where `types` clash, the published files
-      win, or in a first run the most files. The command gives the reader's message once, and
+    - A file is `unreadable` if reading it alone fails, or if it is of another format than the rest
+      of its source. So are a broken link and a folder that may not be read. Where formats or
+      `types` clash, the published files win, or in a first run the most files. Text in a hive key
+      that is published as numbers clashes too. The command gives the reader's message, and
       `run_job` logs it at the level INFO. With a window, a new file outside the dated folders is
       `undated`. None of these three kinds can be accepted.
-    - A bad rewrite of a published file is held, and the file's old rows leave.
+    - A bad rewrite of a published file is held, as is a link that breaks, and the old rows leave.
     - A written limit that only several files together exceed holds them all.
     - The run is refused, as with `refuse`, if no file would be left, for `lost_rows`, and if a
       Delta table has compacted the bad rows with published ones. So it is for `max_age` while
       nothing is held.
-    - A source that cannot be listed fails the run, as for a broken link, or for files of two
-      formats. Set `format` under `reader` to leave the other out.
+    - A source that is missing fails the run. So does a folder of published files that may not be
+      read, since those are not deleted.
 
     Learnt limits
     -------------

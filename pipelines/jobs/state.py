@@ -5,7 +5,7 @@ loses or changes a file is dropped, and its other files are read again. Every pu
 counted in exactly one batch.
 """
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -26,6 +26,12 @@ _FILE_COLUMNS = pa.schema(
 def stamp(file: File) -> Stamp:
     hive = "/".join(f"{name}={value!r}" for name, value, _ in file.hive)
     return [file.size, file.modified, hive]
+
+
+def number_keys(stamps: Iterable[Stamp]) -> set[str]:
+    """The hive keys that are whole numbers in these files."""
+    pairs = (pair.partition("=") for own in stamps for pair in str(own[-1]).split("/"))
+    return {name for name, _, value in pairs if value.lstrip("-").isdecimal()}
 
 
 class FileBatch(NamedTuple):
@@ -62,9 +68,13 @@ class JobState:
         return [*(batch.name for batch in self.batches), *self.merges]
 
     @property
+    def files(self) -> dict[str, Stamp]:
+        return {name: own for batch in self.batches for name, own in batch.files.items()}
+
+    @property
     def known(self) -> set[tuple[str, str]]:
         """Each file's name and `modified`."""
-        return {(name, str(own[1])) for batch in self.batches for name, own in batch.files.items()}
+        return {(name, str(own[1])) for name, own in self.files.items()}
 
     def save(self, path: Path) -> None:
         rows = [
@@ -130,7 +140,7 @@ def make_plan(
     """Only the batches whose names are `usable` can stand."""
     listed = {file.name: file for file in files}
     now = {name: stamp(file) for name, file in listed.items()}
-    seen = {name: known for batch in state.batches for name, known in batch.files.items()}
+    seen = state.files
     kept = [b for b in state.batches if b.name in usable and b.files.items() <= now.items()]
     counted = {name for batch in kept for name in batch.files}
     unread = [file for name, file in listed.items() if name not in counted]

@@ -52,6 +52,8 @@ class File:
     table: Membership | None = field(default=None, compare=False, repr=False, kw_only=True)
     #: Tells apart different files whose URLs differ only in their credentials.
     number: int = field(default=1, kw_only=True)
+    #: Why its listing shows that it cannot be read. Opening it raises this.
+    problem: StrataError | None = field(default=None, compare=False, repr=False, kw_only=True)
 
     @property
     def is_local(self) -> bool:

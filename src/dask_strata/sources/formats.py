@@ -63,6 +63,8 @@ class Reader:
         options: Mapping[str, Any],
         row_total: float | None = None,
     ) -> Self:
+        if problem := next((file.problem for file in files if file.problem), None):
+            raise problem
         formats = dict.fromkeys(file.format for file in files)
         known = [name for format in formats for name in _OPTIONS[format]]
         if unknown := [name for name in options if name not in known]:

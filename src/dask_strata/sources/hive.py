@@ -1,7 +1,7 @@
 """The columns that `name=value` folders give. Two spellings never become one value."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -34,6 +34,22 @@ def columns_of(relatives: Sequence[str]) -> list[Hive]:
         for folder, own in found.items()
     }
     return [hives[folder] for folder in folders]
+
+
+def with_numbers(hive: Hive, names: Container[str], spelt: dict[tuple[str, int], str]) -> Hive:
+    """With numbers for the text of these keys, or a `ValueError`. `spelt` remembers spellings."""
+
+    def number(name: str, text: str | None) -> int | None:
+        if text is None:
+            return None
+        if not _NUMBER.fullmatch(text) or spelt.setdefault((name, int(text)), text) != text:
+            raise ValueError(f"{name}={text}")
+        return int(text)
+
+    return tuple(
+        (name, number(name, value), int) if kind is str and name in names else (name, value, kind)
+        for name, value, kind in hive
+    )
 
 
 def _type_of(texts: Collection[str]) -> type:

@@ -8,7 +8,7 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -29,8 +29,8 @@ _BATCH = re.compile(r"([0-9]+)(\.compact)?")
 _WRITE = re.compile(r"-tid-([0-9]+)-")
 
 
-def data_files(paths: Any, options: Mapping[str, Any]) -> list[File]:
-    """`options` are those of `open_dataset`."""
+def data_files(paths: Any, options: Mapping[str, Any], earlier: Container[str] = ()) -> list[File]:
+    """`options` are those of `open_dataset`, and `earlier` is as for `list_files`."""
     storage, version = options.get("storage_options"), options.get("version")
     version = None if version is None else checks.whole_number("version", version, 0, 2**63 - 1)
     logs: dict[tuple[Any, str], Log] = {}
@@ -43,13 +43,15 @@ def data_files(paths: Any, options: Mapping[str, Any]) -> list[File]:
             logs[key] = read(file) if read else _delta(file, version, storage or {}, real)
         return logs[key]
 
-    listed = list_files(paths, options.get("format"), storage, real)
+    listed = list_files(paths, options.get("format"), storage, real, earlier)
     if [log_of(file) for file in listed if file.table and not file.is_named]:
         # A commit may have come between the listing and the log, with files that only the log has.
-        listed = list_files(paths, options.get("format"), storage, real)
+        listed = list_files(paths, options.get("format"), storage, real, earlier)
     files, dead = list[File](), list[File]()
     for file in listed:
         if file.format == "delta":
+            if file.problem:
+                raise file.problem
             files += live_files(file, version, storage or {})
         elif live := log_of(file)(file) if file.table else file:
             files.append(live)

@@ -2,45 +2,39 @@
 
 The order is that of the paths given, and within a folder or glob that of the names, with numbers
 compared as numbers. A file that might hold rows is never left out without a word,
-unless it is our own output.
+unless it is our own output. One that the listing shows to be unreadable is listed with its
+`problem`, so that a job can go on without it.
 """
 
-import glob
 import logging
 import os
 import posixpath
 import re
 import socket
-import stat
 import warnings
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Container, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from fsspec.implementations.local import LocalFileSystem
-
 from dask_strata import atomic, object_stores, published, urls
 from dask_strata.errors import (
-    FileAccessError,
     InvalidValueError,
     MissingFileError,
     StrataError,
     listing,
 )
 from dask_strata.sources import hive, kinds, own_output
-from dask_strata.sources.files import File, machine_errno, name_of, reason_of, size_and_time
-from dask_strata.sources.kinds import is_hidden, may_be_data
+from dask_strata.sources.files import File, name_of
+from dask_strata.sources.kinds import may_be_data
 from dask_strata.sources.membership import Membership, RealPaths, Tables
+from dask_strata.sources.walking import Found, Seen, expand, unopened
 from dask_strata.storage import PathLike
 
 logger = logging.getLogger(__name__)
 
 _LIST_TRIES = 5
 _NUMBERS = re.compile(r"([0-9]+)")
-
-#: The size and the modification time of files, by path.
-Found = dict[str, tuple[int, str]]
 
 
 class _Listing(NamedTuple):
@@ -61,11 +55,13 @@ def list_files(
     format: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     real: RealPaths | None = None,
+    earlier: Container[str] = (),
 ) -> list[File]:
     """The data files under `paths`. Any part of the list opens with the same hive columns.
 
     A Delta table stands as its log, and a file within a table has its `table`. `logs.data_files`
-    reads the logs. `real` learns where the local files lie.
+    reads the logs. `real` learns where the local files lie. In a folder of several formats, that of
+    the files named in `earlier` wins, or else that of most files.
     """
     format = None if format is None else kinds.checked_format(format)
     if not isinstance(storage_options, Mapping | None):
@@ -80,24 +76,18 @@ def list_files(
         try:
             with object_stores.os_errors():
                 fs, target = atomic.file_system(path, storage_options or {})
-                listings.append(_listing_of(fs, target, path, format, tables(fs)))
+                listings.append(_listing_of(fs, target, path, format, tables(fs), earlier))
         except (OSError, ValueError, ImportError) as error:
             if isinstance(error, StrataError):
                 raise
-            kind = MissingFileError if isinstance(error, FileNotFoundError) else FileAccessError
-            # An object store's error is only the key.
-            is_bare = kind is MissingFileError and str(error).strip("/") in path
-            reason = "there is nothing there." if is_bare else reason_of(error)
-            problem = kind(f"Cannot open {urls.public(path)}: {reason}")
-            problem.errno = machine_errno(error)
-            urls.raise_from(problem, error)
+            urls.raise_from(unopened(path, error), error)
     start = len(posixpath.commonpath([_steps(own.root) for own in listings]))
     relatives = [_steps(p)[start:] if "=" in p else "" for own in listings for p in own.formats]
     hives, host = iter(hive.columns_of(relatives)), socket.gethostname()
     return [
         File(
-            fs, path, *found[path], own, next(hives), root,
-            host=host, is_named=is_named, table=within.get(path),
+            fs, path, *found[path][:2], own, next(hives), root,
+            host=host, is_named=is_named, table=within.get(path), problem=found[path].problem,
         )
         for fs, root, found, formats, within, is_named in listings
         for path, own in formats.items()
@@ -108,7 +98,9 @@ def _steps(path: str) -> str:
     return "/" + urls.without_query(path).replace("://", ":/").lstrip("/")
 
 
-def _listing_of(fs: Any, target: str, path: str, format: str | None, tables: Tables) -> _Listing:
+def _listing_of(
+    fs: Any, target: str, path: str, format: str | None, tables: Tables, earlier: Container[str]
+) -> _Listing:
     root, listed = _listed(fs, target, format, tables.real)
     if is_named := list(listed) == [target]:
         if format is None:
@@ -116,11 +108,11 @@ def _listing_of(fs: Any, target: str, path: str, format: str | None, tables: Tab
         found, formats = listed, {target: format or kinds.likely_format(target)}
     else:
         found, whole = _with_folders_folded(fs, _in_natural_order(listed), format)
-        formats = _data_among(fs, found, whole, urls.public(path), format)
+        formats = _data_among(fs, found, whole, urls.public(path), format, earlier)
     plain = [
         p
         for p, own in formats.items()
-        if own in ("parquet", "csv", "jsonl") and format != "parquet"
+        if own in ("parquet", "csv", "jsonl") and format != "parquet" and not found[p].problem
     ]
     if plain and root == target:
         tables.saw(root, listed)
@@ -144,11 +136,11 @@ def _refuse_unread(table: str, kind: str) -> None:
 
 
 def _listed(fs: Any, target: str, format: str | None, real: RealPaths) -> tuple[str, Found]:
-    """What `_expand` finds now, less our own output."""
+    """What `expand` finds now, less our own output."""
     fs.invalidate_cache()
     if within := published.version_at(fs, target):
         return _of_version(fs, *within)
-    root, found = _expand(fs, target, format, real)
+    root, found = expand(fs, target, format, real)
     if target in found:
         return root, found
     for _ in range(_LIST_TRIES):
@@ -157,7 +149,7 @@ def _listed(fs: Any, target: str, format: str | None, real: RealPaths) -> tuple[
         if not object_stores.is_store(fs) or not (folders := own_output.unsettled(kept, suspects)):
             return root, kept
         # Results that are whole by now may have been arriving during the listing.
-        before, (root, found) = own_output.like_results(found), _expand(fs, target, format, real)
+        before, (root, found) = own_output.like_results(found), expand(fs, target, format, real)
         changed = before ^ own_output.like_results(found)
         if folders.isdisjoint(map(posixpath.dirname, changed)):
             return root, kept
@@ -166,7 +158,7 @@ def _listed(fs: Any, target: str, format: str | None, real: RealPaths) -> tuple[
 
 def _of_version(fs: Any, version: published.Version, pattern: str) -> tuple[str, Found]:
     """Objects never change, and their paths sort as the versions that wrote them do."""
-    found = {version.path_of(n): (version.entries[n].size, "") for n in version.matching(pattern)}
+    found = {version.path_of(n): Seen(version.entries[n].size) for n in version.matching(pattern)}
     if not found:
         raise FileNotFoundError("the published version has nothing there.")
     folders: own_output.Folders = defaultdict(set)
@@ -197,86 +189,6 @@ def _without_own_output(fs: Any, root: str, found: Found, suspects: own_output.F
     return {path: stamp for path, stamp in found.items() if path not in ours} if ours else found
 
 
-def _expand(fs: Any, target: str, format: str | None, real: RealPaths) -> tuple[str, Found]:
-    """The folder that `target` starts from, and the files that it names."""
-    if _is_folder(fs, target):
-        if format in (None, "delta") and fs.isdir(log := f"{target}/{kinds.DELTA_LOG}"):
-            return target, {log: (0, "")}
-        return target, _walk(fs, target, real)
-    bare = urls.without_query(target)
-    if not glob.has_magic(bare) or fs.isfile(target):
-        return posixpath.dirname(bare), {target: size_and_time(fs, target)}
-    root = posixpath.dirname(re.split(r"[*?[]", target)[0])
-    found: Found = {}
-    for match, info in _less_markers(fs, fs.glob(target, detail=True)).items():
-        if not is_hidden(match[len(root) :]):
-            if info["type"] != "file" and fs.isdir(match):
-                found |= _walk(fs, match, real)
-            else:
-                found[match] = size_and_time(fs, match, info)
-    if not found:
-        raise FileNotFoundError("no file matches it.")
-    return root, found
-
-
-def _is_folder(fs: Any, path: str) -> bool:
-    try:
-        return bool(fs.isdir(path))
-    except PermissionError:
-        # One may have leave to get an object, but not to list.
-        if fs.info(path)["type"] != "file":
-            raise
-        return False
-
-
-def _walk(fs: Any, root: str, reals: RealPaths) -> Found:
-    """The files under `root` that are not hidden, and the `kinds.MARKS`."""
-    if not isinstance(fs, LocalFileSystem):
-        infos = _less_markers(fs, fs.find(root, detail=True)).items()
-        shown = {
-            p: size_and_time(fs, p, info) for p, info in infos if not is_hidden(p[len(root) :])
-        }
-        marks = (_hidden_mark(root, path) for path, _ in infos if path not in shown)
-        return shown | dict.fromkeys(filter(None, marks), (0, ""))
-    # Unlike fsspec, this follows links, and reports a folder that it may not read.
-    found, visited, top = {}, set(), os.path.realpath(root)
-    for folder, below, names in os.walk(root, onerror=_raise, followlinks=True):
-        real = os.path.realpath(folder)
-        # Where a link such as `current` leads to `day=3`, the folder's own name gives a column.
-        inside = real[len(top) :] if atomic.is_within(real, top) else ""
-        is_alias = "=" in inside and not is_hidden(inside) and inside != folder[len(root) :]
-        if real in visited or is_alias:
-            below.clear()
-            continue
-        visited.add(real)
-        kept = [name for name in names if not is_hidden(name)]
-        kept += filter(is_hidden, kinds.MARKS.intersection([*names, *below]))
-        below[:] = sorted(name for name in below if not is_hidden(name))
-        for name in kept:
-            status = os.lstat(path := f"{folder}/{name}")
-            if stat.S_ISLNK(status.st_mode):
-                found[path] = size_and_time(fs, path)
-            else:
-                found[path] = status.st_size, str(status.st_mtime_ns)
-                reals[path] = f"{real.rstrip('/')}/{name}"
-    return found
-
-
-def _less_markers(fs: Any, found: object_stores.Listing) -> object_stores.Listing:
-    return found if isinstance(fs, LocalFileSystem) else object_stores.without_markers(found)
-
-
-def _hidden_mark(root: str, path: str) -> str:
-    """The first hidden step from `root` to `path`, if it is a mark."""
-    steps = path[len(root) :].split("/")
-    first = next(i for i, step in enumerate(steps) if is_hidden(step))
-    return root + "/".join(steps[: first + 1]) if steps[first] in kinds.MARKS else ""
-
-
-def _raise(error: OSError) -> None:
-    raise error
-
-
 def _in_natural_order(found: Found) -> Found:
     paths = sorted(found)
     start = os.path.commonprefix(paths[:1] + paths[-1:]).rfind("/") + 1  # noqa: RUF071
@@ -300,13 +212,14 @@ def _with_folders_folded(fs: Any, found: Found, format: str | None) -> tuple[Fou
         around = None if parent == folder else outermost(parent)
         return around or (folder if folder in whole else None)
 
-    groups: dict[str, list[tuple[int, str]]] = {}
+    groups: dict[str, list[Seen]] = {}
     for path, stamp in found.items():
         groups.setdefault(outermost(posixpath.dirname(path)) or path, []).append(stamp)
     folded, formats = {}, {}
     for place, parts in groups.items():
         path = f"{place}/{kinds.DELTA_LOG}" if whole.get(place) == "delta" else place
-        folded[path] = sum(size for size, _ in parts), max(modified for _, modified in parts)
+        sizes, times, problems = zip(*parts, strict=True)
+        folded[path] = Seen(sum(sizes), max(times), next(filter(None, problems), None))
         if place in whole:
             _refuse_unread(name_of(fs, place), whole[place])
             formats[path] = whole[place]
@@ -314,11 +227,19 @@ def _with_folders_folded(fs: Any, found: Found, format: str | None) -> tuple[Fou
 
 
 def _data_among(
-    fs: Any, found: Found, whole: Mapping[str, str], given: str, format: str | None
+    fs: Any,
+    found: Found,
+    whole: Mapping[str, str],
+    given: str,
+    format: str | None,
+    earlier: Container[str],
 ) -> dict[str, str]:
-    """The files of a folder or glob that hold its rows, and their formats."""
+    """The files of a folder or glob that hold its rows, and their formats.
+
+    Those that cannot be read with the rest are among them, and get their problem in `found`.
+    """
     owns, others = dict[str, str](), list[str]()
-    for path in found:
+    for path in (path for path, seen in found.items() if not seen.problem):
         own = whole.get(path) or kinds.format_by_suffix(path)
         # What is hidden was never listed, unless it is a mark, and no mark has a format's suffix.
         if own or may_be_data(posixpath.basename(path)):
@@ -326,24 +247,21 @@ def _data_among(
         if not own:
             others.append(path)
     if any(owns.values()) and format in (None, "parquet"):
-        owns |= _parquet_by_content(fs, [p for p in others if p in owns and found[p][0]])
+        owns |= _parquet_by_content(fs, found, [p for p in others if p in owns and found[p].size])
     by_format: dict[str, list[str]] = defaultdict(list)
     for path, own in owns.items():
         by_format["parquet" if own == "delta" and format is None else own].append(path)
-    unknown = by_format.pop("", [])
+    if format is None and (others or len(by_format) > 1):
+        _take_strays(fs, found, by_format, given, earlier)
+    bad = {path: whole.get(path, "") for path, seen in found.items() if seen.problem}
+    unknown = [path for path in by_format.pop("", []) if path not in bad]
     may_be_lines = format == "jsonl" or not (format or by_format)
     if may_be_lines and (lines := kinds.json_lines_among(others, unknown, asked=bool(format))):
         by_format["jsonl"], taken = lines, set(lines)
         others, unknown = ([path for path in own if path not in taken] for own in (others, unknown))
-    if format is None and len(by_format) > 1:
-        examples = listing(name_of(fs, group[0]) for group in by_format.values())
-        raise InvalidValueError(
-            f"{given} holds files of several formats, such as {examples}. "
-            f"Set format to one of {listing(by_format)}, or list the files."
-        )
     format = format or next(iter(by_format), None)
     chosen = by_format.get(format or "", [] if format == "delta" else unknown)
-    if not chosen:
+    if not chosen and not bad:
         unread = sorted(set(map(kinds.unread_kind, found)) - {""})
         seen = f" It holds {' and '.join(unread)}, but {kinds.READ}." if unread else ""
         raise MissingFileError(f"{given} holds no {format or 'data'} files.{seen}")
@@ -355,12 +273,37 @@ def _data_among(
             "under other names, list them.",
             stacklevel=7,
         )
-    return {path: whole.get(path) or format or kinds.likely_format(path) for path in chosen}
+    return {path: whole.get(path) or format or kinds.likely_format(path) for path in chosen} | bad
 
 
-def _parquet_by_content(fs: Any, paths: list[str]) -> dict[str, str]:
+def _take_strays(
+    fs: Any, found: Found, by_format: dict[str, list[str]], given: str, earlier: Container[str]
+) -> None:
+    """Leave one format. Files whose names tell none win only if they are `earlier` ones."""
+    formats = {path: own for own, paths in by_format.items() for path in paths}
+    votes = Counter(formats.get(p, "") for p in found if earlier and name_of(fs, p) in earlier)
+    votes = votes or Counter(filter(None, formats.values()))
+    winner = max(votes, key=lambda own: (votes[own], own == "parquet"), default="")
+    for own in by_format.keys() - {winner, ""}:
+        for path in by_format.pop(own):
+            problem = InvalidValueError(
+                f"{given} holds files of several formats: {name_of(fs, path)} is {own}, and others "
+                f"are {winner or 'not'}. Set format, or list the files."
+            )
+            found[path] = found[path]._replace(problem=problem)
+
+
+def _parquet_by_content(fs: Any, found: Found, paths: list[str]) -> dict[str, str]:
     """The format of those of `paths` that have no suffix, but start as Parquet does."""
     if not (paths := list(filter(kinds.lacks_suffix, paths))):
         return {}
-    starts = object_stores.each(fs, lambda path: fs.cat_file(path, start=0, end=4), paths)
+
+    def start_of(path: str) -> bytes:
+        try:
+            return bytes(fs.cat_file(path, start=0, end=4))
+        except (PermissionError, FileNotFoundError) as error:
+            found[path] = found[path]._replace(problem=unopened(name_of(fs, path), error))
+            return b""
+
+    starts = object_stores.each(fs, start_of, paths)
     return {path: "parquet" for path, start in starts.items() if start.startswith(b"PAR1")}

@@ -1,0 +1,130 @@
+"""What the listing of the sources meets must not block a job, nor change what it has published."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from commands import day
+from partitioned import assert_published, deliver, job, read, table
+
+import dask_strata as ds
+
+pytestmark = pytest.mark.slow
+
+JOB = job(last="9D", drift={"action": "quarantine"})
+BAD = Path("events/day=2025-01-03")
+
+
+def held(record):
+    return {os.path.relpath(own["name"]): own["breaches"][0]["check"] for own in record["held"]}
+
+
+@pytest.fixture
+def denied(monkeypatch):
+    """The folders that may not be read. Their modes would not stop root."""
+    folders, scandir = set(), os.scandir
+
+    def is_denied(path):
+        return not isinstance(path, int) and Path(os.path.relpath(path)) in folders
+
+    def guarded(path):
+        if is_denied(path):
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", guarded)
+    monkeypatch.setattr(os, "access", lambda path, mode: not is_denied(path))
+    return folders
+
+
+@pytest.mark.parametrize("sources", ["events", "events/*/*"])
+def test_links_folders_and_other_formats_are_held_until_they_are_mended(sources, denied):
+    own, good = JOB | {"sources": sources}, [deliver(0)]
+    ds.run_job(own)
+    good.append(deliver(1))
+    BAD.mkdir(), (link := BAD / "a.parquet").symlink_to("../../elsewhere.parquet")
+    (loop := BAD / "loop").symlink_to("loop")
+    # They outnumber the Parquet files.
+    strays = [BAD / f"{number}.csv" for number in range(4)]
+    [day(2, 40).to_csv(path, index=False) for path in strays]
+    denied.add((hidden := deliver(3)).parent)
+    expected = dict.fromkeys(map(str, [link, loop, *strays, hidden.parent]), "unreadable")
+    assert held(ds.run_job(own)) == held(ds.run_job(own, accept=True)) == expected
+    assert_published("out", read(*good))
+    with pytest.raises(ds.StrataError, match="several formats"):
+        ds.run_job(own | {"stages": JOB["stages"] | {"drift": {}}})
+
+    day(2, 40).to_parquet("elsewhere.parquet"), denied.clear()
+    [path.unlink() for path in (loop, *strays)]
+    assert ds.run_job(own)["status"] == "published"
+    assert_published("out", read(*good, link, hidden))
+
+    denied.add(good[0].parent)
+    for call in (lambda: ds.run_job(own), lambda: ds.open_dataset(sources)):
+        with pytest.raises(OSError, match=r"Cannot open .*2025-01-01"):
+            call()
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "txt"])
+def test_a_stray_file_does_not_replace_files_whose_names_say_less(suffix):
+    def write(number):
+        frame, path = day(number, 40), f"events/{number}.{suffix}"
+        lines = frame.to_json(orient="records", lines=True)
+        Path(path).write_text(frame.to_csv(index=False) if suffix == "txt" else lines)
+
+    own = {"sources": "events", "output": "out", "stages": {"drift": {"action": "quarantine"}}}
+    os.mkdir("events"), write(0), ds.run_job(own), write(1)
+    day(2, 7).to_csv("events/2.csv", index=False)
+    record = ds.run_job(own)
+    assert (held(record), record["rows"]) == ({"events/2.csv": "unreadable"}, 80)
+
+
+def test_in_a_first_run_on_a_store_the_format_of_most_files_wins(server, url):
+    source = url.replace("/out", "/events")
+    for name in ("a.csv", "b.csv", "c.parquet"):
+        frame = day(0, 40)
+        data = frame.to_csv(index=False).encode() if "csv" in name else frame.to_parquet()
+        server.fs.pipe_file(f"{source}/{name}", data)
+    stages = {"drift": {"action": "quarantine"}}
+    record = ds.run_job({"sources": source, "output": "out", "stages": stages})
+    assert ([own["name"] for own in record["held"]], record["rows"]) == (
+        [f"{source}/c.parquet"],
+        80,
+    )
+
+
+def test_a_folder_of_text_leaves_a_key_of_numbers_as_it_is():
+    own = JOB | {"window": None}
+    deliver(0, date="7"), ds.run_job(own)
+    bad = [deliver(1, date="tmp"), deliver(2, date="07")]
+    deliver(3, date="8")
+    record = ds.run_job(own)
+    assert (held(record), record["inputs"]["changed"]) == (
+        dict.fromkeys(map(str, bad), "types"),
+        [],
+    )
+    assert set(table("out/current/codes").day) == {7, 8}
+    ds.run_job(own | {"stages": JOB["stages"] | {"drift": {"action": "warn"}}})
+    assert ds.run_job(own)["held"] == []
+    assert set(table("out/current/codes").day) == {"7", "07", "8", "tmp"}
+
+
+def test_what_goes_during_the_listing_is_not_there(monkeypatch):
+    kept, draft, folder, walk = deliver(0), deliver(0, "b"), deliver(1).parent, os.walk
+
+    def racing(*arguments, **options):
+        for step in walk(*arguments, **options):
+            shutil.rmtree(folder, ignore_errors=True) if step[1] else draft.unlink()
+            yield step
+
+    monkeypatch.setattr(os, "walk", racing)
+    assert table("events").id.tolist() == pd.read_parquet(kept).id.tolist()
+
+
+def test_a_broken_link_spoils_the_store_that_it_is_in():
+    os.makedirs("in/a.zarr"), Path("in/a.zarr/.zgroup").write_text("{}")
+    os.symlink("gone", "in/a.zarr/0")
+    with pytest.raises(FileNotFoundError, match=r"Cannot open .*a\.zarr/0"):
+        ds.open_dataset("in")
