@@ -15,9 +15,7 @@ is checked against NumPy.
 """
 
 import argparse
-import multiprocessing
 import os
-import re
 import resource
 import tempfile
 import time
@@ -28,6 +26,7 @@ from typing import NamedTuple
 import dask.array as da
 import numpy as np
 import xarray as xr
+from limited import measured
 
 import dask_strata as ds
 
@@ -152,60 +151,31 @@ def result(name, workload, x):
     )
 
 
-def contend(pipe, path, workload, name):
+def prepared(path, workload, name):
     warnings.simplefilter("ignore")
     x = xr.open_zarr(path, consolidated=False).x
     result(name, workload, x[:8, :2, :2]).compute()
-    pipe.send(mebibytes("self", "VmRSS"))
-    started = time.perf_counter()
-    found = result(name, workload, x).compute()
-    pipe.send(time.perf_counter() - started)
-    pipe.recv()
-    pipe.send(found.transpose(*sorted(found.dims)).values)
-
-
-def mebibytes(pid, field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
-
-
-def measured(path, workload, name, patience=None):
-    """The seconds, the peak and added MiB, and the answers. One that is stopped has no answers."""
-    context = multiprocessing.get_context("spawn")
-    mine, theirs = context.Pipe()
-    process = context.Process(target=contend, args=(theirs, path, workload, name))
-    process.start()
-    theirs.close()
-    try:
-        before = mine.recv()
-        seconds = mine.recv() if mine.poll(patience) else None
-        peak = mebibytes(process.pid, "VmHWM") - np.array([0, before])
-        if seconds is None:
-            return patience, peak, None
-        mine.send("go on")
-        return seconds, peak, mine.recv()
-    finally:
-        process.kill()
-        process.join()
+    return lambda: result(name, workload, x).compute()
 
 
 def compare(folder, workload, small, chosen):
     grid, recipe, _ = WORKLOADS[workload]
     path, best = stored(folder, grid, small), None
-    print(f"{workload}\n  reading  {measured(path, workload, 'reading')[0]:6.2f} s")
-    ours, our_peak, answers = measured(path, workload, "ours")
-    print(
-        f"  ours     {ours:6.2f} s, {our_peak[0]:6,.0f} MiB, {our_peak[1]:,.0f} added", flush=True
-    )
+    print(f"{workload}\n  reading  {measured(prepared, path, workload, 'reading').seconds:6.2f} s")
+    ours = measured(prepared, path, workload, "ours")
+    assert not ours.trouble, ours.trouble
+    print(f"  ours     {ours.seconds:6.2f} s, {ours.peak:6,.0f} MiB, {ours.added:,.0f} added")
     for name in (own for own in chosen if ONLY_FOR.get(own, recipe) is recipe):
-        patience = None if best is None or name == "untiled" else PATIENCE * best
-        seconds, peak, found = measured(path, workload, name, patience)
-        if found is not None:
-            np.testing.assert_allclose(answers, found, rtol=1e-5, atol=1e-6)
+        limit = None if best is None or name == "untiled" else PATIENCE * best
+        seconds, peak, added, found, trouble = measured(prepared, path, workload, name, limit=limit)
+        if not trouble:
+            found = found.transpose(*ours.answers.dims)
+            np.testing.assert_allclose(ours.answers.values, found.values, rtol=1e-5, atol=1e-6)
             best = min(best or seconds, seconds)
         print(
-            f"  {name:<8} {seconds:6.2f} s, {peak[0]:6,.0f} MiB, {peak[1]:,.0f} added: "
-            f"{seconds / ours:.1f}x our time, {peak[0] / our_peak[0]:.1f}x our memory and "
-            f"{peak[1] / our_peak[1]:.1f}x what we add{', when it was stopped' * (found is None)}",
+            f"  {name:<8} {seconds:6.2f} s, {peak:6,.0f} MiB, {added:,.0f} added: "
+            f"{seconds / ours.seconds:.1f}x our time, {peak / ours.peak:.1f}x our memory and "
+            f"{added / ours.added:.1f}x what we add{f' ({trouble})' * bool(trouble)}",
             flush=True,
         )
 

@@ -9,15 +9,16 @@ those of the exact peers.
 """
 
 import argparse
-import multiprocessing
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+from limited import measured
 
 import dask_strata as ds
 
@@ -112,30 +113,9 @@ def timed(call, *args):
     return time.perf_counter() - start, result
 
 
-def _serve(peer, folder, question, pipe):
+def prepared(peer, folder, question):
     __import__(peer.__name__.partition("_")[0])
-    pipe.send("ready")
-    try:
-        pipe.send(timed(peer, folder, question))
-    except Exception as error:  # Such as running out of memory
-        pipe.send((np.nan, f"failed: {str(error)[:80]}"))
-
-
-def peer_time(peer, folder, question, limit):
-    """Its seconds, and its answers or why there are none."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(peer, folder, question, theirs))
-    process.start()
-    theirs.close()
-    try:
-        ours.recv()
-        return ours.recv() if ours.poll(limit) else (limit, "stopped")
-    except EOFError:
-        return np.nan, "killed"
-    finally:
-        process.kill()
-        process.join()
+    return partial(peer, folder, question)
 
 
 def megabytes(folder):
@@ -163,9 +143,9 @@ def compare(folder, path, question, limit):
     # The tail's error, twice: once for the answer, and once for these bounds of it.
     low, high = (asked.quantile(Q + side * 45 * EPS * (1 - Q))["latency"] for side in (-1, 1))
     for peer in PEERS.get(question, ()) if limit else ():
-        seconds, found = peer_time(peer, folder, question, limit)
-        print(f"{peer.__name__:<16}{seconds:>9.3f}  {found if isinstance(found, str) else ''}")
-        if not isinstance(found, str) and "exact" in peer.__name__:
+        seconds, _, _, found, trouble = measured(prepared, peer, folder, question, limit=limit)
+        print(f"{peer.__name__:<16}{seconds:>9.3f}  {trouble}")
+        if not trouble and "exact" in peer.__name__:
             assert ((low <= found) & (found <= high)).all(), f"{peer.__name__} disagrees"
         theirs += [] if np.isnan(seconds) else [seconds]
     if theirs:
