@@ -7,11 +7,11 @@ that the result stays lazy, those graphs are run by the tasks of the result.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import pairwise, product
 from typing import Any
 
 import dask
@@ -20,6 +20,7 @@ import numpy as np
 from dask.array.utils import meta_from_array
 from dask.task_spec import DataNode, List, Task, TaskRef
 from dask.tokenize import tokenize
+from tlz import partition_all
 
 from dask_strata.columns import types
 from dask_strata.columns.ragged import Ragged
@@ -28,6 +29,7 @@ from dask_strata.graphs import run
 from dask_strata.graphs.exact import keys_by_passes, tallies_of
 from dask_strata.graphs.io import arrays
 from dask_strata.graphs.io.arrays import Chunks
+from dask_strata.graphs.io.bands import Bands
 from dask_strata.graphs.memory import MEMORY_LIMIT
 from dask_strata.graphs.sketching import WeightedFeed, summary_graph
 from dask_strata.sketches.exact import packing, tiles
@@ -40,10 +42,15 @@ TILE_BYTES = 2**22, 2**27
 SERIES_VALUES, _BYTES_A_VALUE = 2**24, 64
 #: A smaller piece of a tile costs less to copy than to handle.
 _PIECE_BYTES = 2**17
+#: Between workers, a smaller piece costs more to handle than to move twice.
+_SENT_BYTES = 2**15
 #: With fewer values of a cell in a block, its flag costs about what leaving it out would save.
 _FLAGGED_FROM = 16
 _BRACKET_EPS = 1e-3
 _ADVICE = "Give the array smaller chunks along the axes that stay."
+
+#: An array, its weights or None, and what is asked of them.
+_Job = tuple[Any, Any, Question]
 
 
 def quantiles(array: Any, weights: Any, question: Question) -> Any:
@@ -98,27 +105,85 @@ def _with_cells(question: Question, cells: tuple[Any, ...], others: tuple[Any, .
 
 def _by_tiles(array: Any, weights: Any, question: Question) -> Any:
     (threads, memory), cell_bytes = _capacity(), _cell_bytes(array, weights, question)
-    n_cells, axes = math.prod(question.of_cells(array.shape)), question.axes
-    most = int(min(TILE_BYTES[1], memory / 16))
-    tile_cells = min(max(TILE_BYTES[0], n_cells * cell_bytes / (8 * threads)), most) / cell_bytes
+    n_cells, most = math.prod(question.of_cells(array.shape)), int(min(TILE_BYTES[1], memory / 16))
+    tile_bytes = min(max(TILE_BYTES[0], n_cells * cell_bytes / (8 * threads)), most)
+    tile_cells = tile_bytes / cell_bytes
+    if dask.is_dask_collection(array) and run.on_cluster():
+        return _moved(array, weights, question, tile_cells, most // 2, len(run.worker_sizes()))
     if not dask.is_dask_collection(array):
         array = arrays.in_chunks(array, arrays.chunks_of(array))
-    elif run.on_cluster():
-        whole = _whole(array, question, arrays.split(question.of_cells(array.chunks), tile_cells))
-        # Dask first joins chunks up to this limit, and holds several of them and their copies.
-        array = array.rechunk(whole, block_size_limit=most // 2)
-    else:
-        array = _waiting(array, weights, question, tile_cells, most)
+    # In one process nothing need move, since the kernels read a tile as views of its blocks.
+    in_memory, given, first = arrays.is_in_memory(array), array.chunks, question.axes[0]
+    whole = _whole(array, question, arrays.split(question.of_cells(given), tile_cells))
+    tile_step = math.prod(map(max, whole)) / array.shape[first] * array.dtype.itemsize
+    block_step = math.prod(map(max, given)) / max(given[first]) * array.dtype.itemsize
+    steps = arrays.merged(given[first], min(_PIECE_BYTES / tile_step, most / block_step))
+    array = array.rechunk({first: steps})
+    if in_memory:
+        return _selected(array, weights, question, tile_cells)
+    cohorts = _cohorts(array, weights, question, max(most, threads * tile_bytes))
+    tile_cells = tile_bytes / max(_cell_bytes(*own) for own in cohorts)
+    parts: list[Any] = []
+    for own in cohorts:
+        parts.append(_selected(_packed(*own), *own[1:], tile_cells, parts[-1:]))
+    return da.concatenate(parts, axis=1)
+
+
+def _cohorts(array: Any, weights: Any, question: Question, least: float) -> list[_Job]:
+    """A *cohort* is some neighbouring groups, which need not wait for the blocks of later ones.
+
+    One starts at each group that is the first to need a block, unless the last has too few bytes.
+    """
+    groups, first, whole = question.groups, question.axes[0], [(array, weights, question)]
+    if not groups:
+        return whole
+    steps, n_steps = groups.arrays[0], array.shape[first]
+    blocks = np.searchsorted(np.cumsum(array.chunks[first]), steps, "right")
+    starts = np.searchsorted(groups.offsets, np.unique(blocks, return_index=True)[1], "right") - 1
+    lengths = np.diff(groups.offsets[[0, *np.unique(starts)[1:], -1]])
+    # A window's steps may be in two cohorts, and count once.
+    ends = np.cumsum(arrays.merged(lengths.tolist(), least / array.nbytes * len(steps)))
+    cuts = [0, *np.searchsorted(groups.offsets, ends[:-1]).tolist(), len(groups)]
+    needed = [
+        np.unique(groups.between(*own).arrays[0], return_inverse=True) for own in pairwise(cuts)
+    ]
+    n_parts = sum(len(np.unique(own)) for own in np.split(blocks, ends[:-1]))
+    n_taken = sum(len(own) for own, _ in needed)
+    if len(needed) < 2 or n_parts > 4 * array.numblocks[first] or n_taken > 1.25 * n_steps:
+        return whole
+    return [
+        (
+            arrays.taken(array, first, own),
+            _weights_at(weights, (*[slice(None)] * first, own)),
+            replace(question, groups=Ragged(groups.between(*some).offsets, (places,))),
+        )
+        for some, (own, places) in zip(pairwise(cuts), needed, strict=True)
+    ]
+
+
+def _weights_at(weights: Any, index: tuple[Any, ...]) -> Any:
+    """Those of the array at `index`. Their axes of length 1 stay."""
+    if weights is None:
+        return None
+    pairs = zip(index, weights.shape, strict=False)
+    return weights[tuple(own if size > 1 else slice(None) for own, size in pairs)]
+
+
+def _selected(
+    array: Any, weights: Any, question: Question, tile_cells: float, after: Sequence[Any] = ()
+) -> Any:
+    """A tile waits for that of its cells in the results `after`, so that Dask reads in turn."""
+    axes = question.axes
     cells = arrays.split(question.of_cells(array.chunks), tile_cells)
-    below = [array]
+    below = [array, *after]
     if weights is not None:
         pairs = zip(_whole(array, question, cells), weights.shape, strict=True)
         own = tuple(each if size > 1 else (1,) for each, size in pairs)
         below.append(weights := arrays.in_chunks(weights, own))
     name = f"along_select-{tokenize(below, question, cells, run.device_setting())}"
-    settings = f"along_settings{name.removeprefix('along_select')}"
     counts = [array.numblocks[axis] for axis in axes]
-    tasks: dict[Any, Any] = {settings: DataNode(settings, (question, counts, run.device_setting()))}
+    # A task that needs only its tile is fused with the one that makes it, so no tile waits.
+    select, tasks = partial(_tile, question, counts, run.device_setting()), {}
     homes = product(*map(arrays.homes, question.of_cells(array.chunks), cells))
     for cell, home in zip(np.ndindex(*map(len, cells)), homes, strict=True):
         at = list(_with_cells(question, tuple(own for own, _ in home), (0,) * array.ndim))
@@ -131,7 +196,8 @@ def _by_tiles(array: Any, weights: Any, question: Question) -> Any:
         if weights is not None:
             place = _with_cells(question, cell, (0,) * array.ndim)
             given = TaskRef((weights.name, *map(int.__mod__, place, weights.numblocks)))
-        tasks[key] = Task(key, _tile, List(*blocks), slices, given, TaskRef(settings))
+        earlier = (TaskRef((own.name, *key[1:])) for own in after)
+        tasks[key] = Task(key, select, List(*blocks), slices, given, *earlier)
     return _result(name, tasks, below, question, cells, array)
 
 
@@ -140,15 +206,49 @@ def _whole(array: Any, question: Question, cells: Chunks) -> Chunks:
     return tuple(_with_cells(question, cells, tuple((own,) for own in array.shape)))
 
 
-def _waiting(array: Any, weights: Any, question: Question, tile_cells: float, most: int) -> Any:
-    """In one process nothing need move, since the kernels read a tile as views of its blocks."""
-    given, first, in_memory = array.chunks, question.axes[0], arrays.is_in_memory(array)
-    whole = _whole(array, question, arrays.split(question.of_cells(given), tile_cells))
-    tile_step = math.prod(map(max, whole)) / array.shape[first] * array.dtype.itemsize
-    block_step = math.prod(map(max, given)) / max(given[first]) * array.dtype.itemsize
-    steps = arrays.merged(given[first], min(_PIECE_BYTES / tile_step, most / block_step))
-    array = array.rechunk({first: steps})
-    if in_memory or all(array.numblocks[axis] == 1 for axis in question.axes):
+def _moved(
+    array: Any, weights: Any, question: Question, tile_cells: float, most: int, workers: int
+) -> Any:
+    """On a cluster, each tile becomes one block, with a piece of every block that has its cells.
+
+    So that pieces stay large, small blocks are joined up to `most` bytes. If they are still too
+    many, some at a time are joined and cut into bands of cells, and each band is then moved alike.
+    Bands take turns, since every shuffle that is under way keeps buffers on every worker.
+    """
+    size, axes, fan = array.dtype.itemsize, question.axes, max(4, most / _SENT_BYTES)
+    longer = _longer(array.chunks, axes, most / size / math.prod(array.chunksize))
+    array = array.rechunk(longer, method="tasks")
+    if (n_blocks := math.prod(array.numblocks[axis] for axis in axes)) <= fan:
+        whole = _whole(array, question, arrays.split(question.of_cells(longer), tile_cells))
+        return _selected(array.rechunk(whole, block_size_limit=most), weights, question, tile_cells)
+    times = math.ceil(n_blocks ** (1 / math.ceil(math.log(n_blocks, fan))))
+    longer = _longer(longer, axes, max(times, min(fan, workers)))
+    n_cells = most / size / math.prod(max(longer[axis]) for axis in axes)
+    cells = arrays.split(question.of_cells(longer), max(tile_cells, n_cells))
+    bands = Bands(array, _with_cells(question, cells, longer), most)
+    # Dask gives each worker some neighbouring bands, so as many chains of them run side by side.
+    parts: list[Any] = []
+    chain = math.ceil(math.prod(map(len, cells)) / max(1, workers))
+    for _, slices in arrays.blocks(cells):
+        index = _with_cells(question, slices, (slice(None),) * array.ndim)
+        band = bands.after(parts[-1] if len(parts) % chain else None, index)
+        parts.append(_moved(band, _weights_at(weights, index), question, tile_cells, most, workers))
+    for n in map(len, cells[::-1]):
+        parts = [*map(list, partition_all(n, parts))]
+    return da.block(parts[0])
+
+
+def _longer(chunks: Chunks, axes: tuple[int, ...], times: float) -> Chunks:
+    """With blocks joined along `axes`, up to so many `times` the size of the largest."""
+    result = list(chunks)
+    for axis in axes:
+        result[axis] = arrays.merged(chunks[axis], max(0, int(times) - 1) * max(chunks[axis]) + 1)
+        times *= max(chunks[axis]) / max(result[axis])
+    return tuple(result)
+
+
+def _packed(array: Any, weights: Any, question: Question) -> Any:
+    if all(array.numblocks[axis] == 1 for axis in question.axes):
         return array
     n_first = max(question.axes) + 1
     if _vary_by_cell(weights, question) or math.prod(array.chunksize[:n_first]) < _FLAGGED_FROM:
@@ -165,10 +265,9 @@ def _result(
 
 
 def _tile(
-    blocks: list[Any], slices: tuple[slice, ...], weights: Any,
-    settings: tuple[Question, list[int], str],
+    question: Question, counts: list[int], device_setting: str, blocks: list[Any],
+    slices: tuple[slice, ...], weights: Any, *_: Any,
 ) -> Any:  # fmt: skip
-    question, counts, device_setting = settings
     pieces, kept = packing.aligned([packing.part_of(own, slices) for own in blocks])
     if kept is not None and not kept.any():
         cells = *question.of_cells(pieces[0].shape[:-1]), *kept.shape
@@ -196,9 +295,9 @@ def _too_long(array: Any, weights: Any, question: Question) -> Any:
         if len(some) > 1:
             steps, places = np.unique(steps, return_inverse=True)
             own = Ragged(some.offsets, (places,))
-        index = (slice(None),) * first + (steps if own else np.sort(steps),)
-        taken = weights if weights is None or weights.shape[first] == 1 else weights[index]
-        parts.append(quantiles(array[index], taken, replace(question, groups=own)))
+        index = *[slice(None)] * first, steps if own else np.sort(steps)
+        taken = array[index], _weights_at(weights, index)
+        parts.append(quantiles(*taken, replace(question, groups=own)))
     return da.concatenate(parts, axis=1)
 
 
@@ -218,10 +317,7 @@ def _in_turn(
 
 def _turn(function: Callable[..., Any], settings: Any, index: tuple[slice, ...], _: Any) -> Any:
     array, weights, question = settings
-    if weights is not None:
-        pairs = zip(index, weights.shape, strict=True)
-        weights = weights[tuple(own if size > 1 else slice(None) for own, size in pairs)]
-    return function(array[index], weights, question)
+    return function(array[index], _weights_at(weights, index), question)
 
 
 def _band(array: Any, weights: Any, question: Question) -> Any:

@@ -25,6 +25,13 @@ def plugins_of(worker: Any) -> list[Any]:
     return list(worker.plugins.values())
 
 
+def barriers_of(tasks: dict[Any, Any]) -> list[Any]:
+    """The keys of those tasks of a rechunking that end when a shuffle has sent all its pieces."""
+    from distributed.shuffle._core import P2PBarrierTask
+
+    return [key for key, task in tasks.items() if isinstance(task, P2PBarrierTask)]
+
+
 def event_loop(worker_or_client: Any) -> asyncio.AbstractEventLoop:
     loop: asyncio.AbstractEventLoop = worker_or_client.loop.asyncio_loop
     return loop

@@ -4,6 +4,7 @@ import math
 import uuid
 from collections.abc import Iterator, Sequence
 from itertools import pairwise, product
+from operator import getitem
 from typing import Any
 
 import dask
@@ -13,6 +14,8 @@ from dask.array.utils import meta_from_array
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, Task, TaskRef
 from dask.tokenize import tokenize
+
+from dask_strata.columns.ragged import Ints
 
 Chunks = tuple[tuple[int, ...], ...]
 
@@ -78,6 +81,24 @@ def homes(chunks: Sequence[int], finer: Sequence[int]) -> list[tuple[int, slice]
     at = np.searchsorted(firsts, starts, "right") - 1
     inside = zip(at.tolist(), (starts - firsts[at]).tolist(), finer, strict=True)
     return [(i, slice(start, start + size)) for i, start, size in inside]
+
+
+def taken(array: Any, axis: int, places: Ints) -> Any:
+    """At some ascending `places`. Unlike indexing, it joins no blocks, and may give views."""
+    name, ends = f"take-{tokenize(array, axis, places)}", np.cumsum([0, *array.chunks[axis]])
+    numbers, firsts = np.unique(np.searchsorted(ends, places, "right") - 1, return_index=True)
+    sizes: list[int] = []
+    tasks, others = {}, (*array.numblocks[:axis], 1, *array.numblocks[axis + 1 :])
+    for number, some in zip(numbers.tolist(), np.split(places, firsts[1:]), strict=True):
+        own = some - ends[number]
+        index = slice(own[0], own[-1] + 1) if own[-1] - own[0] < len(own) else own
+        for at in np.ndindex(others):
+            key = (name, *at[:axis], len(sizes), *at[axis + 1 :])
+            block = TaskRef((array.name, *at[:axis], number, *at[axis + 1 :]))
+            tasks[key] = Task(key, getitem, block, (*[slice(None)] * axis, index))
+        sizes.append(len(own))
+    chunks = (*array.chunks[:axis], tuple(sizes), *array.chunks[axis + 1 :])
+    return array_of(name, tasks, [array], chunks, array, array.dtype)
 
 
 def is_in_memory(array: Any) -> bool:

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import warnings
+import weakref
 from contextlib import contextmanager
 
 import dask
@@ -10,6 +11,8 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse
+from dask.array.rechunk import intersect_chunks
+from dask.optimization import cull
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
@@ -18,6 +21,7 @@ from oracles import SHAPES, chunked
 import dask_strata as ds
 from dask_strata.device import to_host
 from dask_strata.graphs import along, run
+from dask_strata.graphs.private_distributed import barriers_of
 from dask_strata.sketches import cpu
 from dask_strata.sketches.exact import packing
 from dask_strata.sketches.exact.methods import METHODS, blends
@@ -358,6 +362,77 @@ def test_blocks_wait_without_their_missing_cells_unless_they_are_in_memory(monke
     for own, size in (data, 0), ((data + 0).persist(), 0), (data + 0, 64 * 30):
         assert_array_equal(ds.quantile_along(own, 0.5, 0).compute(), values[0])
         assert sum(each.values.size for each in held) == size
+
+
+@pytest.mark.slow
+@settings(max_examples=30)
+@given(st.integers(0, 2**32), st.sampled_from([1, 3]), st.booleans())
+def test_groups_that_need_different_blocks_equal_numpy(seed, window, has_weights):
+    rng = np.random.default_rng(seed)
+    values, options = rng.normal(size=(3, 200, 5)), {"method": "inverted_cdf"}
+    values[(rng.random(values.shape) < 0.2) | (rng.random((3, 1, 5)) < 0.3)] = np.nan
+    # Runs of steps, whose groups may come again, and need not be in the order of time.
+    labels = rng.permutation(20)[np.arange(200) // rng.integers(10, 40) % rng.integers(3, 20)]
+    if has_weights:
+        options["weights"] = rng.integers(0, 4, (1, 200, rng.choice([1, 5]))).astype(float)
+    data = da.from_array(values, (rng.integers(2, 4), rng.integers(10, 70), 5))
+    with planned("tiles"):
+        found = ds.quantile_along(data, Q, 1, by=labels, window=window, **options)
+    assert_array_equal(found.compute(), by_group(values, Q, (1,), labels, window, **options))
+
+
+@pytest.mark.parametrize("labels", [np.arange(730) % 365 // 31, np.arange(730) // 50])
+def test_a_group_does_not_wait_for_the_blocks_of_later_ones(labels, monkeypatch):
+    values, held, original = np.random.default_rng(0).normal(size=(730, 4, 5)), [], packing.packed
+    alive = weakref.WeakValueDictionary()
+
+    def packed(*args):
+        found = original(*args)
+        alive[len(held)] = found.values
+        held.append(sum(own.size for own in alive.values()))
+        return found
+
+    monkeypatch.setattr(packing, "packed", packed)
+    with planned("tiles"):
+        found = ds.quantile_along(da.from_array(values, (73, 4, 5)), Q, 0, by=labels)
+    assert_array_equal(found.compute(scheduler="sync"), by_group(values, Q, (0,), labels))
+    assert 0 < max(held) < 0.45 * values.size
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("client")
+@pytest.mark.parametrize(
+    ("chunks", "axes"), [((1, 8, 8), (0,)), ((2, (5, 3), 8), (0,)), ((8, 1, 8), (1, 0))]
+)
+def test_many_blocks_move_between_workers_in_stages(chunks, axes, monkeypatch):
+    rng, pieces, original = np.random.default_rng(0), [], da.Array.rechunk
+    values, weights = rng.normal(size=(32, 8, 8)), rng.integers(1, 4, (1, 8, 8))
+
+    def rechunk(array, *args, **options):
+        moved = original(array, *args, **options)
+        pieces.extend(map(len, intersect_chunks(array.chunks, moved.chunks)))
+        return moved
+
+    monkeypatch.setattr(da.Array, "rechunk", rechunk)
+    monkeypatch.setattr(along, "TILE_BYTES", (1, 1024))
+    monkeypatch.setattr(along, "_SENT_BYTES", 64)
+    data = da.from_array(values, chunks)
+    found = ds.quantile_along(data, Q, axes, weights=weights, method="inverted_cdf")
+    assert max(pieces) <= 8
+    assert_array_equal(found.compute(), weighted(values, Q, axes, weights))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("client")
+def test_a_workers_bands_take_turns(monkeypatch):
+    monkeypatch.setattr(along, "TILE_BYTES", (1, 1024))
+    monkeypatch.setattr(along, "_SENT_BYTES", 64)
+    monkeypatch.setattr(run, "worker_sizes", lambda: [(1, 2**30)])
+    with dask.config.set({"array.rechunk.method": "p2p"}):
+        graph = dict(ds.quantile_along(da.ones((64, 8, 8), chunks=(1, 8, 8)), 0.5, 0).dask)
+    barriers = set(barriers_of(graph))
+    earlier = sorted(len(barriers & cull(graph, own)[0].keys()) - 1 for own in barriers)
+    assert earlier == [0] * 8 + [*range(8, 16)]
 
 
 @pytest.mark.slow
