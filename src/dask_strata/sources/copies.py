@@ -27,6 +27,9 @@ _kept: dict[Hashable, "Copy"] = {}
 if hasattr(os, "register_at_fork"):
     # A child would share each file's offset, and has no thread to drop them.
     os.register_at_fork(after_in_child=_kept.clear)
+    os.register_at_fork(
+        before=_FINDING.acquire, after_in_parent=_FINDING.release, after_in_child=_FINDING.release
+    )
 
 
 class Copy:
@@ -71,7 +74,7 @@ def copy_of(file: File, settings: Hashable, fragments: Iterator[tuple[int, bytes
     with _FINDING:
         if not _kept:
             threading.Thread(target=_drop_idle, name="strata-copies", daemon=True).start()
-        copy = _kept[file, settings] = _kept.pop((file, settings), None) or Copy()
+        _kept[file, settings] = copy = _kept.pop((file, settings), Copy())
         if len(_kept) > COPIES_KEPT:
             del _kept[next(iter(_kept))]
     copy.fill(fragments)
