@@ -1,11 +1,11 @@
 """The passes of exact quantiles. Each is a graph of its own, and reads the data again."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from functools import partial
 
 import numpy as np
 
-from dask_strata.columns.ragged import Floats, Ints
+from dask_strata.columns.ragged import Floats, Ints, Ragged, offsets_of
 from dask_strata.columns.types import Keys
 from dask_strata.graphs import run
 from dask_strata.graphs.layers import Layer, then, tree
@@ -35,31 +35,29 @@ def _total(tallies: Layer) -> Layer:
     return tree(tallies, "exact_merge", combine_tallies, fan_in=4)
 
 
-def _keys_at(
-    tallies: Tallies, summary: TableSummary, ranks: Mapping[int, Floats]
-) -> dict[int, Keys]:
-    """For some of the summary's columns, the first value to reach each of the ascending ranks."""
-    brackets = {column: Brackets.around(summary, column, own) for column, own in ranks.items()}
-    while (planned := next_pass(summary, brackets)) is not None:
-        columns, request = planned
-        known = (
-            [brackets[column] for column in columns],
-            ExpectedTally.of(summary, columns, request),
-        )
+def _keys_at(tallies: Tallies, summary: TableSummary, ranks: Ragged) -> Keys:
+    """The first value to reach each of a column's ascending ranks."""
+    left = Brackets.around(summary, ranks)
+    found = left.low
+    while len((left := left.take(left.low < left.high)).ranks):
+        n, columns, request = next_pass(summary, left)
+        known = left.take(slice(n)), ExpectedTally.of(summary, columns, request)
         root = then(_total(tallies(columns, request)), "exact_select", advance, request, *known)
-        brackets.update(zip(columns.tolist(), run.compute(root)[0], strict=True))
-    return {column: each.low for column, each in brackets.items()}
+        [served] = run.compute(root)
+        found[served.places] = served.low
+        left = Brackets._make(map(np.append, served, left.take(slice(n, None))))
+    return found
 
 
 def keys_by_passes(tallies: Tallies, summary: TableSummary, q: Floats, method: str) -> Keys:
     """The keys at each row of `wanted_ranks`, for the summary's columns by quantiles."""
     wanted = methods.wanted_ranks(method, q, summary.total[:, None], weighted=summary.weighted)
-    filled = np.flatnonzero(summary.has_values).tolist()
-    distinct = {column: np.unique(wanted[:, column]) for column in filled}
-    found = np.zeros(wanted.shape, np.int64)
-    for column, own in _keys_at(tallies, summary, distinct).items():
-        found[:, column] = own[np.searchsorted(distinct[column], wanted[:, column])]
-    return found
+    filled, ranks = summary.has_values, np.hstack([*wanted])
+    places = np.flatnonzero(filled)[:, None], ranks[filled].argsort(axis=1)
+    ordered = Ragged(offsets_of(filled * ranks.shape[1]), (ranks[places].ravel(),))
+    found = np.zeros(ranks.shape, np.int64)
+    found[places] = _keys_at(tallies, summary, ordered).reshape(places[1].shape)
+    return np.stack(np.hsplit(found, len(wanted)))
 
 
 def quantiles_by_passes(
@@ -80,8 +78,9 @@ def summary_for_bins(data: WeightedFeed, summary: TableSummary, n_bins: int) -> 
 
 def searched(tallies: Tallies, summary: TableSummary, n_bins: int) -> TableSummary:
     """`summary_for_bins`, whatever its columns are of."""
-    search = bin_search.Search(summary, n_bins)
-    while ranks := search.wanted_ranks():
-        for columns, request in search.requests(_keys_at(tallies, summary, ranks)):
-            search.learn(columns, request, run.compute(_total(tallies(columns, request)))[0])
-    return search.summary()
+
+    def tally_of(columns: Ints, request: Request) -> Tally:
+        found: Tally = run.compute(_total(tallies(columns, request)))[0]
+        return found
+
+    return bin_search.searched(summary, n_bins, partial(_keys_at, tallies, summary), tally_of)

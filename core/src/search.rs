@@ -1,6 +1,6 @@
 //! Placing keys among ascending cuts: their slots, their levels, and a tally of each slot.
 
-use std::hint::select_unpredictable;
+use std::hint::{black_box, select_unpredictable};
 use std::ops::Range;
 
 use crate::TILE;
@@ -160,6 +160,15 @@ pub fn levels(block: &Block, Knots { cuts, starts, ends }: &Knots) -> Vec<f64> {
         if float_of(left) == f64::NEG_INFINITY { starts[next] } else { base }
     };
     cuts.place(block, |column, at, keys, slots| {
+        if cuts.homes.is_some() {
+            // Fetched in a loop that does nothing else, the knots' waits for memory overlap.
+            let next =
+                |(i, &slot): (usize, &i32)| cuts.own(column, at + i).start + slot.max(0) as usize;
+            let nexts = slots.iter().enumerate().map(next).filter(|&next| next < starts.len());
+            black_box(
+                nexts.fold(0, |all, next| all ^ starts[next].to_bits() ^ ends[next].to_bits()),
+            );
+        }
         let placed = keys.iter().zip(slots).enumerate();
         found.extend(placed.map(|(i, (&key, &slot))| level(key, slot, cuts.own(column, at + i))));
     });

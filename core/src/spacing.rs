@@ -20,7 +20,7 @@ impl Segment<'_> {
         self.upto[self.len() - 1]
     }
 
-    /// As in `sketches/transforms/spacing.py`.
+    /// As in `sketches/exact/bin_search.py`.
     fn tie(&self) -> f64 {
         if self.weighted { self.total() * 1e-9 } else { 0.0 }
     }
@@ -44,7 +44,7 @@ impl Segment<'_> {
     }
 
     /// The entries that would each fill a part once the heavier ones have had theirs, ascending.
-    pub fn heavy(&self, parts: usize) -> Vec<usize> {
+    fn heavy(&self, parts: usize) -> Vec<usize> {
         let fills = |weight: f64, n_before: usize, rest: f64| {
             weight > 0.0 && (weight + self.tie()) * (parts - n_before) as f64 >= rest
         };
@@ -66,7 +66,7 @@ impl Segment<'_> {
     }
 
     /// The ranks that cut the weight of the other values into the parts that are left.
-    pub fn light_ranks(&self, heavy: &[usize], parts: usize) -> Vec<f64> {
+    fn light_ranks(&self, heavy: &[usize], parts: usize) -> Vec<f64> {
         let weight = self.total() - heavy.iter().map(|&entry| self.on(entry)).sum::<f64>();
         let (left, mut ahead, mut passed) = (parts - heavy.len(), heavy.iter().peekable(), 0.0);
         let rank = |part: usize| {
@@ -80,7 +80,7 @@ impl Segment<'_> {
     }
 
     /// The ranks at which to cut the stretches around the heavy values, and each stretch's bins.
-    pub fn cut_ranks(&self, heavy: &[usize], n_bins: usize) -> (Vec<f64>, Vec<usize>) {
+    fn cut_ranks(&self, heavy: &[usize], n_bins: usize) -> (Vec<f64>, Vec<usize>) {
         let starts = [0.0].into_iter().chain(heavy.iter().map(|&entry| self.upto[entry]));
         let stops = heavy.iter().map(|&entry| self.below[entry]).chain([self.total()]);
         let weight = |(start, stop)| if stop - start > self.tie() { stop - start } else { 0.0 };
@@ -90,6 +90,32 @@ impl Segment<'_> {
             (1..n).map(move |part| start + part as f64 * weight / n as f64)
         });
         (ranks.collect(), bins)
+    }
+
+    /// The ranks that exact entries do not answer yet: those between which no heavy value can hide,
+    /// and once none does, those on which the edges depend.
+    pub fn further_ranks(&self, n_bins: usize) -> Vec<f64> {
+        let is_unanswered = |rank: &f64| {
+            let rank = rank - self.tie();
+            let reached = self.upto[..self.len() - 1].partition_point(|&upto| upto < rank);
+            reached > 0 && self.below[reached] >= rank
+        };
+        let heavy = self.heavy(n_bins);
+        let mut ranks = self.light_ranks(&heavy, n_bins);
+        if !ranks.iter().any(is_unanswered) {
+            ranks = self.cut_ranks(&heavy, n_bins).0;
+            ranks.extend(heavy.iter().map(|&entry| self.below[entry]));
+            ranks.sort_by(f64::total_cmp);
+        }
+        ranks.retain(is_unanswered);
+        if ranks.is_empty() && self.len() <= n_bins {
+            // Ties have left too few entries to fill the bins, so look into the gaps.
+            let gaps =
+                self.upto.iter().zip(&self.below[1..]).map(|(upto, next)| (upto, next - upto));
+            let wide = gaps.filter(|(_, gap)| *gap > 4.0 * self.tie());
+            ranks.extend(wide.map(|(upto, gap)| upto + gap / 2.0));
+        }
+        ranks
     }
 
     /// Both ends, the heavy values, and entries that divide the rest evenly. Each comes with the

@@ -117,21 +117,21 @@ class QuantileBinner(Columnwise):
         """Find the edges. A column that `y` or `sample_weight` names is not binned."""
         n_bins = checks.whole_number("n_bins", self.n_bins, 2, MOST_BINS)
         feed, by, names = self._chosen(X, y, sample_weight)
-        data, eps = Dataset(feed), min(1e-3, _EDGE_ERROR / n_bins)
+        data, eps = Dataset(feed), _eps(n_bins)
         summary = usable(self._summary(data, names, sample_weight, eps, by))
-        whole = self._exact(data, summary, sample_weight) if self.exact else segments_of(summary)
-        bins, groups = Bins.of(whole, n_bins), Groups.of(summary)
+        own, whole = self._exact(data, summary, sample_weight) if self.exact else (summary, None)
+        bins, groups = Bins.of(*segments_of(own, eps, whole), n_bins), Groups.of(summary)
         return self._adopt(bins, groups, self._features(feed, bins.names, groups))
 
-    def _exact(self, data: Dataset, summary: Any, weights: Any) -> TableSummary:
-        """Like `segments_of`, with entries that do not depend on the partitioning."""
+    def _exact(self, data: Dataset, summary: Any, weights: Any) -> tuple[Any, TableSummary]:
+        """It and the summary of all rows, with entries that do not depend on the partitioning."""
         names, eps, n_bins = summary.names, summary.eps, int(self.n_bins)
         whole = self._summary(data, names, weights, eps) if summary.by else summary
         whole = exact.summary_for_bins(ordered_columns(data, names, weights), whole, n_bins)
         if not summary.by:
-            return whole
+            return whole, whole
         grouped = grouped_columns(data, summary.by, names, weights, eps=eps, nonzero=False)
-        return segments_of(exact_groups.summary_for_bins(grouped, summary, n_bins), whole)
+        return exact_groups.summary_for_bins(grouped, summary, n_bins), whole
 
     @classmethod
     def from_sketch(cls, sketch: Sketch, n_bins: int = 255) -> Self:
@@ -141,8 +141,9 @@ class QuantileBinner(Columnwise):
         `0.25 / n_bins`.
         """
         summary, groups, seen = cls._in_sketch(sketch)
-        summary = segments_of(summary)
-        bins = Bins.of(summary, checks.whole_number("n_bins", n_bins, 2, MOST_BINS))
+        count = checks.whole_number("n_bins", n_bins, 2, MOST_BINS)
+        summary, kept = segments_of(summary, _eps(count))
+        bins = Bins.of(summary, kept, count)
         if (summary.rank_error * n_bins > 1).any():
             warnings.warn(
                 f"The sketch is too coarse for {n_bins:,} bins, which will be uneven or fewer. "
@@ -201,3 +202,7 @@ class QuantileBinner(Columnwise):
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = []
         return tags
+
+
+def _eps(n_bins: int) -> float:
+    return min(1e-3, _EDGE_ERROR / n_bins)

@@ -65,9 +65,8 @@ class QuantileTransformer(Columnwise):
     def fit(self, X: Any, y: Any = None, *, sample_weight: Any = None) -> Self:
         """Find the knots. A column that `y` or `sample_weight` names is left as it is."""
         n_knots, (feed, by, names) = self._n_knots(), self._chosen(X, y, sample_weight)
-        eps = min(1e-3, 1 / n_knots)
-        summary = usable(self._summary(Dataset(feed), names, sample_weight, eps, by))
-        scale, groups = RankScale.by_weight(segments_of(summary), n_knots), Groups.of(summary)
+        summary = usable(self._summary(Dataset(feed), names, sample_weight, _eps(n_knots), by))
+        scale, groups = _scale_of(summary, n_knots), Groups.of(summary)
         return self._adopt(scale, groups, self._features(feed, scale.names, groups))
 
     @classmethod
@@ -78,7 +77,7 @@ class QuantileTransformer(Columnwise):
         summary, groups, seen = cls._in_sketch(sketch)
         by = cls._by_of(groups)
         made = cls(n_quantiles=n_quantiles, output_distribution=output_distribution, by=by)
-        return made._adopt(RankScale.by_weight(segments_of(summary), made._n_knots()), groups, seen)
+        return made._adopt(_scale_of(summary, made._n_knots()), groups, seen)
 
     def transform(self, X: Any) -> Any:
         """The scores, in the kind of data that came: float32 for float32, and else float64."""
@@ -111,3 +110,11 @@ class QuantileTransformer(Columnwise):
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+
+def _eps(n_knots: int) -> float:
+    return min(1e-3, 1 / n_knots)
+
+
+def _scale_of(summary: Any, n_knots: int) -> RankScale:
+    return RankScale.by_weight(*segments_of(summary, _eps(n_knots)), n_knots)

@@ -36,7 +36,7 @@ mod _core {
     #[pymodule_export]
     use super::text::{checksum, json_fields};
     #[pymodule_export]
-    use super::transforms::{deciding_ranks, edges, knots, levels, search};
+    use super::transforms::{edges, further_ranks, knots, levels, running_sums, search};
 
     #[pymodule_init]
     fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -11,38 +11,54 @@ type Ints<'py> = Out<'py, i64>;
 type Floats<'py> = Out<'py, f64>;
 /// The offsets, the keys, and two numbers for each key.
 type SegmentsIn<'py> = (In<'py, i64>, In<'py, i64>, In<'py, f64>, In<'py, f64>);
+/// Entries, the offsets and the sorted keys of the segments that have none, and if rows have weights.
+type EitherIn<'py> = (SegmentsIn<'py>, In<'py, i64>, In<'py, i64>, bool);
 
 /// Calls `each` with the keys and entries of every segment that has some. It returns how many items
 /// it has made so far, and those numbers become offsets.
 fn by_segment(
     py: Python,
-    (offsets, keys, below, upto): &SegmentsIn,
-    weighted: bool,
+    ((offsets, keys, below, upto), starts, values, weighted): &EitherIn,
     mut each: impl FnMut(&[i64], Segment) -> usize + Send,
 ) -> PyResult<Vec<i64>> {
     let (offsets, keys, below, upto) = (&offsets[..], &keys[..], &below[..], &upto[..]);
+    let (starts, values, weighted) = (&starts[..], &values[..], *weighted);
     released(py, || {
-        let mut made = vec![0; offsets.len()];
+        let (mut made, mut distinct, mut passed) = (vec![0; offsets.len()], Vec::new(), vec![0.0]);
         for number in 0..offsets.len() - 1 {
-            let own = run(offsets, number);
-            let segment =
-                Segment { below: &below[own.clone()], upto: &upto[own.clone()], weighted };
+            distinct.clear();
+            passed.truncate(1);
+            for alike in values[run(starts, number)].chunk_by(i64::eq) {
+                passed.push(passed[distinct.len()] + alike.len() as f64);
+                distinct.push(alike[0]);
+            }
+            let (keys, below, upto) = match run(offsets, number) {
+                own if own.is_empty() => (&distinct[..], &passed[..distinct.len()], &passed[1..]),
+                own => (&keys[own.clone()], &below[own.clone()], &upto[own]),
+            };
+            let segment = Segment { below, upto, weighted };
             made[number + 1] =
-                if own.is_empty() { made[number] } else { each(&keys[own], segment) as i64 };
+                if keys.is_empty() { made[number] } else { each(keys, segment) as i64 };
         }
         made
     })
 }
 
+/// Room for up to `most` items a segment. A vector that grows would copy itself many times.
+fn room<T>((entries, starts, ..): &EitherIn, most: usize) -> Vec<T> {
+    let lengths = entries.0.windows(2).chain(starts.windows(2)).map(|ends| ends[1] - ends[0]);
+    Vec::with_capacity(lengths.map(|length| most.min(length as usize)).sum())
+}
+
 #[pyfunction]
 pub fn knots<'py>(
     py: Python<'py>,
-    summary: SegmentsIn,
-    weighted: bool,
+    segments: EitherIn,
     parts: usize,
 ) -> PyResult<(Ints<'py>, Ints<'py>, Floats<'py>, Floats<'py>)> {
-    let mut found = (Vec::new(), Vec::new(), Vec::new());
-    let offsets = by_segment(py, &summary, weighted, |keys, segment| {
+    let most = parts + 1;
+    let mut found = (room(&segments, most), room(&segments, most), room(&segments, most));
+    let offsets = by_segment(py, &segments, |keys, segment| {
         found.extend(segment.knots(parts).map(|(entry, start, end)| (keys[entry], start, end)));
         found.0.len()
     })?;
@@ -52,12 +68,11 @@ pub fn knots<'py>(
 #[pyfunction]
 pub fn edges<'py>(
     py: Python<'py>,
-    summary: SegmentsIn,
-    weighted: bool,
+    segments: EitherIn,
     n_bins: usize,
 ) -> PyResult<(Ints<'py>, Ints<'py>, Out<'py, bool>)> {
-    let mut found = (Vec::new(), Vec::new());
-    let offsets = by_segment(py, &summary, weighted, |keys, segment| {
+    let mut found = (room(&segments, n_bins), room(&segments, n_bins));
+    let offsets = by_segment(py, &segments, |keys, segment| {
         let tops = segment.tops(n_bins).into_iter();
         found.extend(tops.map(|(top, reaches)| (keys[top + usize::from(reaches)], reaches)));
         found.0.len()
@@ -66,21 +81,32 @@ pub fn edges<'py>(
 }
 
 #[pyfunction]
-pub fn deciding_ranks<'py>(
+pub fn further_ranks<'py>(
     py: Python<'py>,
-    below: In<f64>,
-    upto: In<f64>,
-    weighted: bool,
+    segments: EitherIn,
     n_bins: usize,
-) -> PyResult<(Floats<'py>, Floats<'py>)> {
-    let segment = Segment { below: &below, upto: &upto, weighted };
-    let (light, cuts) = released(py, || {
-        let heavy = segment.heavy(n_bins);
-        let (mut cuts, _) = segment.cut_ranks(&heavy, n_bins);
-        cuts.extend(heavy.iter().map(|&entry| segment.below[entry]));
-        (segment.light_ranks(&heavy, n_bins), cuts)
+) -> PyResult<(Ints<'py>, Floats<'py>)> {
+    let mut found = Vec::new();
+    let offsets = by_segment(py, &segments, |_, segment| {
+        found.extend(segment.further_ranks(n_bins));
+        found.len()
     })?;
-    Ok((out(py, light), out(py, cuts)))
+    Ok((out(py, offsets), out(py, found)))
+}
+
+#[pyfunction]
+pub fn running_sums<'py>(
+    py: Python<'py>,
+    offsets: In<i64>,
+    items: In<f64>,
+) -> PyResult<Floats<'py>> {
+    let (offsets, mut sums) = (&offsets[..], items.to_vec());
+    released(py, || {
+        for at in (0..offsets.len() - 1).flat_map(|segment| run(offsets, segment).skip(1)) {
+            sums[at] += sums[at - 1];
+        }
+    })?;
+    Ok(out(py, sums))
 }
 
 #[pyfunction]

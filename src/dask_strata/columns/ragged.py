@@ -14,9 +14,6 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
-# Above this mean length, copying segment by segment beats building an index of every item.
-_LONG_SEGMENT = 200
-
 
 def offsets_of(lengths: Any) -> Ints:
     offsets = np.zeros(len(lengths) + 1, np.int64)
@@ -65,45 +62,6 @@ class Ragged:
             for i, dtype in enumerate(dtypes)
         )
         return cls(offsets_of([len(segment[0]) for segment in segments]), tuple(arrays))
-
-    @classmethod
-    def gather(
-        cls, n_columns: int, parts: Sequence[tuple[Ints, "Ragged"]], dtypes: Sequence[Any]
-    ) -> Self:
-        """Put each part's segments at its positions, behind those of earlier parts."""
-        lengths = np.zeros(n_columns, np.int64)
-        for positions, part in parts:
-            lengths[positions] += part.lengths
-        offsets = offsets_of(lengths)
-        arrays = tuple(np.empty(offsets[-1], dtype) for dtype in dtypes)
-        cursor = offsets[:-1].copy()
-        for positions, part in parts:
-            if part.size > _LONG_SEGMENT * len(part):
-                for start, segment in zip(cursor[positions], part, strict=True):
-                    for array, items in zip(arrays, segment, strict=True):
-                        array[start : start + len(items)] = items
-            else:
-                places = indices_of(cursor[positions], part.lengths)
-                for array, items in zip(arrays, part.arrays, strict=True):
-                    array[places] = items
-            cursor[positions] += part.lengths
-        return cls(offsets, arrays)
-
-    @classmethod
-    def gather_each(
-        cls, n_columns: int, parts: Sequence[tuple[Ints, "Ragged"]], dtypes: Sequence[Any]
-    ) -> Iterator[tuple[NDArray[Any], ...]]:
-        """The segments of `gather`, in fresh arrays. Long ones are put together one at a time."""
-        if sum(part.size for _, part in parts) <= _LONG_SEGMENT * sum(
-            len(part) for _, part in parts
-        ):
-            yield from cls.gather(n_columns, parts, dtypes)
-            return
-        segments: list[list[Any]] = [[] for _ in range(n_columns)]
-        for positions, part in parts:
-            for position, segment in zip(positions, part, strict=True):
-                segments[position].append(segment)
-        yield from (cls.of_segments(own, dtypes).arrays for own in segments)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

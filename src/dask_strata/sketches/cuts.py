@@ -1,5 +1,6 @@
 """Sorted values of named columns, among which the values of new data are placed."""
 
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
@@ -23,6 +24,10 @@ class Cuts:
     types: Types
     #: Ascending keys, and then whatever goes with each. Each column has `height` neighbouring ones.
     segments: Ragged
+
+    def __dask_tokenize__(self) -> str:
+        """Those of many groups are as large as their data, and so are not hashed."""
+        return str(vars(self).setdefault("_token", uuid.uuid4().hex))
 
     @property
     def height(self) -> int:

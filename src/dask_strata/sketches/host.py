@@ -74,23 +74,34 @@ class HostKernels:
         total, keys = _core.quantiles(parts, len(columns), nonzero, lambda n: ranks_of(n).ravel())
         return total, keys.reshape(len(columns), len(keys) // len(columns))
 
-    def knots(self, entries: Ragged, weighted: bool, parts: int) -> Ragged:
+    def running_sums(self, offsets: Ints, items: Floats) -> Floats:
+        """`np.cumsum`, which starts again in each segment."""
+        return _core.running_sums(offsets, items)
+
+    def knots(self, entries: Ragged, values: Ragged | None, weighted: bool, parts: int) -> Ragged:
         """Each segment's ends, its heavy values, and entries that divide the rest evenly, which
-        make at most `parts` steps. They come as `Kernels.levels` takes them."""
-        offsets, *arrays = _core.knots((entries.offsets, *entries.arrays), weighted, parts)
+        make at most `parts` steps. They come as `Kernels.levels` takes them.
+
+        A segment may have sorted `values` in place of entries.
+        """
+        offsets, *arrays = _core.knots(_segments(entries, values, weighted), parts)
         return Ragged(offsets, tuple(arrays))
 
-    def edges(self, entries: Ragged, weighted: bool, n_bins: int) -> Ragged:
+    def edges(self, entries: Ragged, values: Ragged | None, weighted: bool, n_bins: int) -> Ragged:
         """The inner edges of each segment's bins: keys, and whether the edge lies just under it."""
-        offsets, *arrays = _core.edges((entries.offsets, *entries.arrays), weighted, n_bins)
+        offsets, *arrays = _core.edges(_segments(entries, values, weighted), n_bins)
         return Ragged(offsets, tuple(arrays))
 
-    def deciding_ranks(
-        self, below: Floats, upto: Floats, weighted: bool, n_bins: int
-    ) -> tuple[Floats, Floats]:
-        """For one segment, the ranks between which no heavy value can hide, and then those on
-        which its `edges` depend if none does."""
-        return _core.deciding_ranks(below, upto, weighted, n_bins)
+    def further_ranks(self, entries: Ragged, weighted: bool, n_bins: int) -> Ragged:
+        """The ranks on which each segment's `edges` depend, and that its exact entries do not
+        answer yet."""
+        offsets, ranks = _core.further_ranks(_segments(entries, None, weighted), n_bins)
+        return Ragged(offsets, (ranks,))
+
+
+def _segments(entries: Ragged, values: Ragged | None, weighted: bool) -> Any:
+    values = values or Ragged.empty(len(entries), [np.int64])
+    return (entries.offsets, *entries.arrays), values.offsets, values.arrays[0], weighted
 
 
 def families_of(kinds: Types) -> Ints:

@@ -19,6 +19,7 @@ from sklearn.pipeline import make_pipeline
 
 import dask_strata as ds
 from dask_strata.pipelines.dataset import feed_for
+from dask_strata.sketches.exact import bin_search, brackets
 
 DAY = pd.Grouper(key="time", freq="D")
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -114,6 +115,38 @@ def test_large_groups_are_within_the_error_and_exact_bins_ignore_the_partitionin
     alone = ds.QuantileBinner(16, exact=True).fit(frame, **weights)
     new = frame.assign(shop="new")
     pd.testing.assert_frame_equal(binner.transform(new), alone.transform(new))
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_exact_bins_of_groups_that_share_small_passes(weighted, monkeypatch):
+    rng = np.random.default_rng(6)
+    keys = np.repeat(np.arange(12), [12_000, 40, 1500] * 4)
+    frame = pd.DataFrame({"k": keys, "x": rng.normal(keys - 6)})
+    # No group's sums may lose their digits to another's.
+    frame["w"] = rng.integers(1, 4, len(keys)) * 2.0 ** (-60 * keys) if weighted else 1.0
+    monkeypatch.setattr(brackets, "COLLECTED_BYTES", 16 * 20_000 if weighted else 800)
+    monkeypatch.setattr(brackets, "_GATHERED", 30)
+    for module in brackets, bin_search:
+        monkeypatch.setattr(module, "MOST_CUTS", 200)
+    binner = ds.QuantileBinner(8, exact=True, by="k", columns="x")
+    binner.fit(cut_up(frame, 3, rng), sample_weight="w" if weighted else None)
+    for key, own in frame.groupby("k"):
+        expected = np.quantile(own.x, np.arange(9) / 8, weights=own.w, method="inverted_cdf")
+        np.testing.assert_array_equal(binner.bin_edges_["x"][key], expected)
+
+
+def test_an_unseen_group_is_ranked_among_the_rows_of_many_small_ones():
+    rng = np.random.default_rng(7)
+    keys = rng.integers(2000, size=20_000)
+    frame = pd.DataFrame({"k": keys, "x": rng.lognormal(keys % 5), "y": -rng.random(len(keys))})
+    # Each group is exact in it, so its `eps` costs nothing.
+    coarse, expected = ds.sketch(frame, by="k", eps=0.05).compute(), frame.rank(pct=True)
+    for made in (
+        ds.QuantileTransformer(by="k").fit(frame),
+        ds.QuantileTransformer.from_sketch(coarse),
+    ):
+        found = made.transform(frame.assign(k=-1))
+        np.testing.assert_allclose(found[["x", "y"]], expected[["x", "y"]], atol=2e-3)
 
 
 @pytest.mark.usefixtures("kernels")

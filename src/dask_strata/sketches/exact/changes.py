@@ -9,6 +9,7 @@ import pandas as pd
 from dask_strata.columns.ragged import Floats, Ints
 from dask_strata.columns.types import Keys
 from dask_strata.errors import InvalidValueError
+from dask_strata.sketches.exact.segmented import HOST
 from dask_strata.sketches.exact.tally import Request, Tally
 from dask_strata.sketches.table import TableSummary, keys_up_to
 
@@ -46,7 +47,7 @@ class ExpectedTally:
     def check(self, tally: Tally) -> None:
         slots = tally.totals
         (_, _, lowest, highest), firsts = slots.arrays, slots.offsets[:-1]
-        passed = np.concatenate([np.cumsum(own[1]) for own in slots])
+        passed = HOST.running_sums(slots.offsets, slots.arrays[1])
         passed /= np.repeat(self.total, slots.lengths)
         slack = 1e-6 if self.weighted else 0.0
         outside = (passed < self.least - slack) | (passed > self.most + slack)

@@ -11,7 +11,6 @@ import numpy as np
 from dask_strata.columns import types
 from dask_strata.columns.blocks import Block
 from dask_strata.columns.ragged import Ints, Ragged
-from dask_strata.columns.types import Keys
 from dask_strata.partition import Pages, Partition
 from dask_strata.sketches.backends import kernels_for
 from dask_strata.sketches.cuts import Cuts
@@ -47,13 +46,6 @@ class Tally:
     @property
     def on_gpu(self) -> bool:
         return any(values.on_gpu for _, values in self.collected)
-
-
-def with_zero(cuts: Keys, type_: str) -> tuple[Keys, int]:
-    """Sorted, distinct cuts that also set zero apart, and zero's slot."""
-    zero = types.zero_key(type_)
-    cuts = np.union1d(cuts, np.array([max(zero - 1, types.LOWEST), zero], np.int64))
-    return cuts, int(np.searchsorted(cuts, zero))
 
 
 def tally(partition: Partition, request: Request, weights: Any) -> Tally:

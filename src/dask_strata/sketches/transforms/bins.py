@@ -33,15 +33,19 @@ class Bins(Cuts):
     n_bins: int
 
     @classmethod
-    def of(cls, summary: TableSummary, n_bins: int) -> Self:
-        entries, filled = summary.entries.rescaled(), summary.has_values
-        found = kernels_for("cpu").edges(entries, summary.weighted, n_bins)
+    def of(cls, summary: TableSummary, values: Ragged | None, n_bins: int) -> Self:
+        """From what `segments_of` gives."""
+        entries = summary.entries.rescaled()
+        found = kernels_for("cpu").edges(entries, values, summary.weighted, n_bins)
         keys, lies_under = found.arrays
         for type_, places in places_by_type(summary.types, found):
             lowered = places[lies_under[places]]
             keys[lowered] = types.key_before(keys[lowered], type_)
-        ends = np.stack([entries.offsets[:-1], entries.offsets[1:] - 1], axis=1)[filled]
-        limits = Ragged(offsets_of(2 * filled), (entries.arrays[0][ends.ravel()],))
+        # A segment has entries or values, and the ends of the other are 0.
+        either = [entries, values] if values else [entries]
+        ends = [sum(own.ends(own.arrays[0], last=i) for own in either) for i in (False, True)]
+        filled = sum(own.lengths for own in either) > 0
+        limits = Ragged(offsets_of(2 * filled), (np.column_stack(ends)[filled].ravel(),))
         return cls(summary.names, summary.types, Ragged(found.offsets, (keys,)), limits, n_bins)
 
     def pack(self) -> tuple[dict[str, Any], dict[str, Any]]:

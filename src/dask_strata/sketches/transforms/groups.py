@@ -12,14 +12,15 @@ import numpy as np
 import pandas as pd
 
 from dask_strata.columns.blocks import Block
-from dask_strata.columns.ragged import Flags, Ints
+from dask_strata.columns.ragged import Flags, Ints, Ragged
 from dask_strata.device import array_module
 from dask_strata.partition import Partition, name_index
 from dask_strata.sketches.backends import kernels_for
 from dask_strata.sketches.groups import keys as group_keys
 from dask_strata.sketches.groups import stored
 from dask_strata.sketches.groups.keys import GroupKey, KeyColumns
-from dask_strata.sketches.groups.rollup import as_entries, rolled_up
+from dask_strata.sketches.groups.merging import counted
+from dask_strata.sketches.groups.rollup import rolled_up
 from dask_strata.sketches.groups.summary import GroupSummary
 from dask_strata.sketches.table import TableSummary
 
@@ -102,17 +103,28 @@ class Homes:
 
 
 def segments_of(
-    summary: TableSummary | GroupSummary, whole: TableSummary | None = None
-) -> TableSummary:
-    """The summary of all rows, which may be given, with the entries of a table's every segment."""
+    summary: TableSummary | GroupSummary, eps: float, whole: TableSummary | None = None
+) -> tuple[TableSummary, Ragged | None]:
+    """The summary of all rows, which may be given, with the entries of a table's every segment.
+    And then the sorted values of the groups that have no entries.
+
+    `eps` is the error that those values may have among all rows.
+    """
     if not isinstance(summary, GroupSummary):
-        return summary
-    kernels = kernels_for("cpu")
-    whole = whole or cast(TableSummary, rolled_up(summary, (), kernels))
-    width, height = len(summary.names), summary.n_groups + 1
-    numbers = np.arange(width * height).reshape(width, height)
-    parts = [
-        (numbers[:, :-1].ravel(), as_entries(summary, kernels)),
-        (numbers[:, -1], whole.entries),
-    ]
-    return replace(whole, entries=kernels.gather(numbers.size, parts))
+        return summary, None
+    kernels, values, n_groups = kernels_for("cpu"), summary.values, summary.n_groups
+    if whole is None:
+        # Moved to their column's first group, the values are counted without being sorted.
+        firsts = -(-np.arange(len(values) + 1) // n_groups) * n_groups
+        pooled = replace(
+            summary, values=Ragged(values.offsets[firsts], values.arrays), moments=None,
+            counts=summary.row_counts, eps=min(eps, summary.eps),
+        )  # fmt: skip
+        pooled = counted(pooled, np.ones(len(values), bool))
+        whole = cast(TableSummary, rolled_up(pooled, (), kernels))
+    numbers = np.arange(len(values) + len(summary.names)).reshape(-1, n_groups + 1)
+    parts = [(numbers[:, -1], whole.entries)]
+    parts += [(numbers[:, :-1].ravel(), summary.entries)] if summary.entries else []
+    lasts = np.arange(n_groups, len(values) + 1, n_groups)
+    values = Ragged(np.insert(values.offsets, lasts, values.offsets[lasts]), values.arrays)
+    return replace(whole, entries=kernels.gather(numbers.size, parts)), values

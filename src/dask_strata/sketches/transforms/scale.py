@@ -28,9 +28,9 @@ _PARTS = ("knots", "starts", "ends")
 @dataclass(frozen=True, eq=False)
 class RankScale(Cuts):
     @classmethod
-    def by_weight(cls, summary: TableSummary, n_knots: int) -> Self:
+    def by_weight(cls, summary: TableSummary, values: Ragged | None, n_knots: int) -> Self:
         """Levels are shares of the weight, as in scikit-learn's `QuantileTransformer`."""
-        return cls(summary.names, summary.types, _knots(summary, n_knots))
+        return cls(summary.names, summary.types, _knots(summary, n_knots, values))
 
     @classmethod
     def evenly(cls, summary: TableSummary, n_knots: int) -> Self:
@@ -69,6 +69,6 @@ class RankScale(Cuts):
         return ranks.T
 
 
-def _knots(summary: TableSummary, n_knots: int) -> Ragged:
+def _knots(summary: TableSummary, n_knots: int, values: Ragged | None = None) -> Ragged:
     entries = summary.entries.rescaled()
-    return kernels_for("cpu").knots(entries, summary.weighted, max(n_knots - 1, 1))
+    return kernels_for("cpu").knots(entries, values, summary.weighted, max(n_knots - 1, 1))

@@ -1,4 +1,4 @@
-"""One column of a summary, and which of its weights count as equal."""
+"""One column of a summary."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,11 +8,6 @@ from dask_strata.columns.types import Keys
 from dask_strata.sketches.table import TableSummary
 
 
-def tie(total: float, *, weighted: bool) -> float:
-    """Weights closer than this count as equal: their last digits depend on the partitioning."""
-    return float(total * 1e-9) if weighted else 0.0
-
-
 class Column(NamedTuple):
     """The entries of one column of a summary."""
 
@@ -20,10 +15,6 @@ class Column(NamedTuple):
     below: Floats
     upto: Floats
     weighted: bool
-
-    @property
-    def tie(self) -> float:
-        return tie(self.upto[-1], weighted=self.weighted)
 
 
 def columns_of(summary: TableSummary) -> Iterator[Column]:
