@@ -40,7 +40,12 @@ def is_of_input(error: Exception) -> bool:
 
 
 def find(
-    job: JobSpec, others: Sequence[File], earlier: Counts | None, salt: str, new: Sequence[File]
+    job: JobSpec,
+    cause: Exception,
+    others: Sequence[File],
+    earlier: Counts | None,
+    salt: str,
+    new: Sequence[File],
 ) -> dict[str, Fault]:
     """By the file's name. `earlier` counts the `others`. Where types clash, most files win."""
     found, alike = {}, dict[Hashable, tuple[Counts, list[File]]]()
@@ -51,11 +56,13 @@ def find(
         column = next((name for name in columns if repr(name) in str(error)), None)
         for file in files:
             finding = Finding(file.name, column, check, 0, 0, False, True)
-            may_pass = isinstance(error, OSError) or error is file.problem
+            may_pass = isinstance(error, OSError) or error in (cause, file.problem)
             found[file.name] = Fault(finding, str(error), may_pass)
 
     for file in new:
         try:
+            if str(cause) == str(file.changed()):
+                raise cause  # Its new content may well read.
             data = reading.open_files(job, [file], whole=False)
             profile = profile_of(feed_for(data), reading.watched_in(job, data, salt))
             counts = reading.counts_of(job, data, profile)

@@ -180,7 +180,7 @@ class Keeper:
         others = [*(self.files[n] for b in self.plan.kept for n in b.files), *self.plan.again]
         if not others and isinstance(error, UnknownColumnError):
             return False  # No file has the column, so the job file is at fault.
-        find = partial(faults.find, self.job, others, published(), self.state.salt)
+        find = partial(faults.find, self.job, error, others, published(), self.state.salt)
         found, self.n_failures = {}, self.n_failures + 1
         blamed = [file for file in self.plan.fresh if file.name in str(error)]
         # The error names only the first bad file. If many are, reading them all is quicker.

@@ -55,7 +55,7 @@ def read_runs(
 ) -> Iterator[FileRun]:
     """One run a file. The spans carry the bounds of the `tested` columns."""
     origin, schemas = pages.origins(), list[_Fields]()
-    given = [origin(file) if file.is_local else _fetched_footer(file) for file in files]
+    given = [origin(f) if f.is_local and f.size else _fetched_footer(f) for f in files]
     outlines = _core.outline(given, bool(tested), partial(pages.blame, files))
     for file, (stamp, schema, sizes, n_bytes, flags, data) in zip(files, outlines, strict=True):
         footer = None

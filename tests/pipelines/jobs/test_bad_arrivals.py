@@ -10,6 +10,7 @@ from commands import day
 from partitioned import assert_published, deliver, job, read, table
 
 import dask_strata as ds
+from dask_strata.pipelines.jobs import binning
 
 pytestmark = pytest.mark.slow
 
@@ -128,3 +129,20 @@ def test_a_broken_link_spoils_the_store_that_it_is_in():
     os.symlink("gone", "in/a.zarr/0")
     with pytest.raises(FileNotFoundError, match=r"Cannot open .*a\.zarr/0"):
         ds.open_dataset("in")
+
+
+def test_text_that_is_replaced_on_a_store_during_a_run_waits_for_the_next(server, url, monkeypatch):
+    def put(name, number):
+        server.fs.pipe_file(f"{source}/{name}", day(number, 40).to_csv(index=False).encode())
+
+    source, write_codes = url.replace("/out", "/events"), binning.write_codes
+    own = {"sources": source, "output": "out", "keep": ["id"], "stages": JOB["stages"]}
+    put("a.csv", 0), put("b.csv", 1)
+    monkeypatch.setattr(
+        binning, "write_codes", lambda *given: put("b.csv", 2) or write_codes(*given)
+    )
+    assert [entry["name"] for entry in ds.run_job(own)["held"]] == [f"{source}/b.csv"]
+    assert table("out/current/codes").id.tolist() == day(0, 40).id.tolist()
+    monkeypatch.setattr(binning, "write_codes", write_codes)
+    assert ds.run_job(own)["held"] == []
+    assert table("out/current/codes").id.tolist() == [*day(0, 40).id, *day(2, 40).id]
