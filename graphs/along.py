@@ -1,17 +1,18 @@
 """The graph of quantiles along an array's axes. Its result is quantiles by groups by cells.
 
-The array is rechunked to tiles that hold whole series, and a task selects from each. Two things
-need several graphs, one after another: a series too long for a task goes by passes, and without a
-cluster, which would spill, data too large for memory is read once for each band of its cells. So
-that the result stays lazy, those graphs are run by the tasks of the result.
+A task selects from a tile that holds whole series. On a cluster, Dask's rechunking makes the tiles.
+In one process, blocks wait for the rest of their series, in memory or in a scratch file. That file
+lives only while a graph runs, and a series too long for a task needs a graph for each pass. So that
+the result stays lazy, those graphs are run by the tasks of the result.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise, product
+from operator import getitem
 from typing import Any
 
 import dask
@@ -20,7 +21,6 @@ import numpy as np
 from dask.array.utils import meta_from_array
 from dask.task_spec import DataNode, List, Task, TaskRef
 from dask.tokenize import tokenize
-from tlz import partition_all
 
 from dask_strata.columns import types
 from dask_strata.columns.ragged import Ragged
@@ -32,12 +32,15 @@ from dask_strata.graphs.io.arrays import Chunks
 from dask_strata.graphs.io.bands import Bands
 from dask_strata.graphs.memory import MEMORY_LIMIT
 from dask_strata.graphs.sketching import WeightedFeed, summary_graph
+from dask_strata.scratch import ScratchFile
 from dask_strata.sketches.exact import packing, tiles
 from dask_strata.sketches.exact.tiles import Question
 
 #: The least and the most bytes of a tile and its answers, unless that is over a sixteenth of its
 #: thread's memory. Between them, there are a few tiles for each thread.
 TILE_BYTES = 2**22, 2**27
+#: In one process, blocks of the same cells wait on disk once over this or a quarter of memory.
+WAITING_BYTES = 2**30
 #: The most values of a series in a task, unless they need a quarter of its thread's memory.
 SERIES_VALUES, _BYTES_A_VALUE = 2**24, 64
 #: A smaller piece of a tile costs less to copy than to handle.
@@ -63,14 +66,21 @@ def quantiles(array: Any, weights: Any, question: Question) -> Any:
         whole = array_module(meta_from_array(array)).full(shape, blank, question.dtype)
         return arrays.in_chunks(whole, chunks)
     if not dask.is_dask_collection(array):
-        return _by_tiles(array, weights, question)
+        return _here(arrays.in_chunks(array, arrays.chunks_of(array)), weights, question)
     threads, memory = _capacity()
     if _series_length(array, question) > min(SERIES_VALUES, memory / 4 / _BYTES_A_VALUE):
         return _too_long(array, weights, question)
-    most_cells = threads * memory / (4 * question.n_arrays) / _cell_bytes(array, weights, question)
-    if not run.on_cluster() and math.prod(map(max, cells)) > most_cells:
-        return _in_turn(_band, array, weights, question, arrays.split(cells, most_cells))
-    return _by_tiles(array, weights, question)
+    if run.on_cluster():
+        tile_bytes, most = _tile_bytes(array, weights, question)
+        tile_cells = tile_bytes / _cell_bytes(array, weights, question)
+        return _moved(array, weights, question, tile_cells, most // 2, len(run.worker_sizes()))
+    room, series = threads * memory / 4 / question.n_arrays, _series_bytes(array, question)
+    others = _cell_bytes(array, weights, question) - series
+    column = math.prod(map(max, cells))
+    waits = not arrays.is_in_memory(array) and _n_blocks(array, question) > 1
+    if waits * column * series > min(WAITING_BYTES, room) or column * others > room:
+        return _in_turn(_by_disk, array, weights, question, arrays.split(cells, room / others))
+    return _here(array, weights, question)
 
 
 def _capacity() -> tuple[int, float]:
@@ -91,41 +101,58 @@ def _vary_by_cell(weights: Any, question: Question) -> bool:
     return weights is not None and math.prod(question.of_cells(weights.shape)) > 1
 
 
+def _n_blocks(array: Any, question: Question) -> int:
+    """Those of one series."""
+    return math.prod(array.numblocks[axis] for axis in question.axes)
+
+
+def _series_bytes(array: Any, question: Question) -> int:
+    return int(math.prod(array.shape[axis] for axis in question.axes) * max(4, array.itemsize))
+
+
 def _cell_bytes(array: Any, weights: Any, question: Question) -> int:
-    n_steps = math.prod(array.shape[axis] for axis in question.axes)
-    value = max(4, array.dtype.itemsize) + 16 * _vary_by_cell(weights, question)
-    return int(n_steps * value + question.n_groups * (4 + 24 * len(question.q)))
+    """With its own weights and its answers."""
+    n_weights = math.prod(array.shape[own] for own in question.axes) * _vary_by_cell(
+        weights, question
+    )
+    answers = question.n_groups * (4 + 24 * len(question.q))
+    return int(_series_bytes(array, question) + 16 * n_weights + answers)
 
 
-def _with_cells(question: Question, cells: tuple[Any, ...], others: tuple[Any, ...]) -> Any:
+def _tile_bytes(array: Any, weights: Any, question: Question) -> tuple[float, int]:
+    """Those that suit this array, and the most of any block."""
+    (threads, memory), n_cells = _capacity(), math.prod(question.of_cells(array.shape))
+    share = n_cells * _cell_bytes(array, weights, question) / (8 * threads)
+    most = int(min(TILE_BYTES[1], memory / 16))
+    return min(max(TILE_BYTES[0], share), most), most
+
+
+def _with_cells(question: Question, cells: Sequence[Any], others: tuple[Any, ...]) -> Any:
     """An item for each axis: those of `cells` in turn, and on reduced axes those of `others`."""
     left = iter(cells)
     return tuple(own if axis in question.axes else next(left) for axis, own in enumerate(others))
 
 
-def _by_tiles(array: Any, weights: Any, question: Question) -> Any:
-    (threads, memory), cell_bytes = _capacity(), _cell_bytes(array, weights, question)
-    n_cells, most = math.prod(question.of_cells(array.shape)), int(min(TILE_BYTES[1], memory / 16))
-    tile_bytes = min(max(TILE_BYTES[0], n_cells * cell_bytes / (8 * threads)), most)
-    tile_cells = tile_bytes / cell_bytes
-    if dask.is_dask_collection(array) and run.on_cluster():
-        return _moved(array, weights, question, tile_cells, most // 2, len(run.worker_sizes()))
-    if not dask.is_dask_collection(array):
-        array = arrays.in_chunks(array, arrays.chunks_of(array))
-    # In one process nothing need move, since the kernels read a tile as views of its blocks.
+def _here(array: Any, weights: Any, question: Question, file: ScratchFile | None = None) -> Any:
+    """In one process nothing need move, since the kernels read a tile as pieces of its blocks."""
+    tile_bytes, most = _tile_bytes(array, weights, question)
+    tile_cells = tile_bytes / _cell_bytes(array, weights, question)
     in_memory, given, first = arrays.is_in_memory(array), array.chunks, question.axes[0]
     whole = _whole(array, question, arrays.split(question.of_cells(given), tile_cells))
     tile_step = math.prod(map(max, whole)) / array.shape[first] * array.dtype.itemsize
     block_step = math.prod(map(max, given)) / max(given[first]) * array.dtype.itemsize
     steps = arrays.merged(given[first], min(_PIECE_BYTES / tile_step, most / block_step))
     array = array.rechunk({first: steps})
-    if in_memory:
+    if in_memory or _n_blocks(array, question) == 1:
         return _selected(array, weights, question, tile_cells)
-    cohorts = _cohorts(array, weights, question, max(most, threads * tile_bytes))
+    n_first = max(question.axes) + 1
+    if _vary_by_cell(weights, question) or math.prod(array.chunksize[:n_first]) < _FLAGGED_FROM:
+        n_first = array.ndim
+    cohorts = _cohorts(array, weights, question, max(most, _capacity()[0] * tile_bytes))
     tile_cells = tile_bytes / max(_cell_bytes(*own) for own in cohorts)
     parts: list[Any] = []
     for own in cohorts:
-        parts.append(_selected(_packed(*own), *own[1:], tile_cells, parts[-1:]))
+        parts.append(_selected(*own, tile_cells, packing.Store(n_first, file), parts[-1:]))
     return da.concatenate(parts, axis=1)
 
 
@@ -170,34 +197,42 @@ def _weights_at(weights: Any, index: tuple[Any, ...]) -> Any:
 
 
 def _selected(
-    array: Any, weights: Any, question: Question, tile_cells: float, after: Sequence[Any] = ()
-) -> Any:
+    array: Any, weights: Any, question: Question, tile_cells: float,
+    store: packing.Store = packing.AS_THEY_ARE, after: Sequence[Any] = (),
+) -> Any:  # fmt: skip
     """A tile waits for that of its cells in the results `after`, so that Dask reads in turn."""
-    axes = question.axes
-    cells = arrays.split(question.of_cells(array.chunks), tile_cells)
-    below = [array, *after]
+    cells, below = arrays.split(question.of_cells(array.chunks), tile_cells), [array, *after]
     if weights is not None:
         pairs = zip(_whole(array, question, cells), weights.shape, strict=True)
         own = tuple(each if size > 1 else (1,) for each, size in pairs)
         below.append(weights := arrays.in_chunks(weights, own))
-    name = f"along_select-{tokenize(below, question, cells, run.device_setting())}"
-    counts = [array.numblocks[axis] for axis in axes]
+    token = tokenize(below, question, cells, run.device_setting())
+    name, counts = f"along_select-{token}", [array.numblocks[axis] for axis in question.axes]
     # A task that needs only its tile is fused with the one that makes it, so no tile waits.
-    select, tasks = partial(_tile, question, counts, run.device_setting()), {}
-    homes = product(*map(arrays.homes, question.of_cells(array.chunks), cells))
-    for cell, home in zip(np.ndindex(*map(len, cells)), homes, strict=True):
-        at = list(_with_cells(question, tuple(own for own, _ in home), (0,) * array.ndim))
-        slices = _with_cells(question, tuple(own for _, own in home), (slice(None),) * array.ndim)
-        key, blocks, given = (name, 0, 0, *cell), [], None
+    select, tasks = partial(_tile, question, counts, run.device_setting(), store), {}
+    homes = [*map(arrays.homes, question.of_cells(array.chunks), cells)]
+    for home in np.ndindex(*map(len, homes)):
+        inside = [*product(*map(getitem, homes, home))]
+        whole, blocks = (slice(None),) * array.ndim, []
+        cut = partial(
+            store.cut, [_with_cells(question, [s for _, s in own], whole) for own in inside]
+        )
+        at = list(_with_cells(question, home, (0,) * array.ndim))
         for steps in np.ndindex(*counts):
-            for axis, step in zip(axes, steps, strict=True):
+            for axis, step in zip(question.axes, steps, strict=True):
                 at[axis] = step
-            blocks.append(TaskRef((array.name, *at)))
-        if weights is not None:
-            place = _with_cells(question, cell, (0,) * array.ndim)
-            given = TaskRef((weights.name, *map(int.__mod__, place, weights.numblocks)))
-        earlier = (TaskRef((own.name, *key[1:])) for own in after)
-        tasks[key] = Task(key, select, List(*blocks), slices, given, *earlier)
+            key = (f"along_cut-{token}", *at)
+            tasks[key] = Task(key, cut, TaskRef((array.name, *at)))
+            blocks.append(TaskRef(key))
+        column = (f"along_blocks-{token}", 0, *home)
+        tasks[column] = Task(column, list, List(*blocks))
+        for number, each in enumerate(inside):
+            cell, given = [i for i, _ in each], None
+            if weights is not None:
+                place = _with_cells(question, cell, (0,) * array.ndim)
+                given = TaskRef((weights.name, *map(int.__mod__, place, weights.numblocks)))
+            key, earlier = (name, 0, 0, *cell), (TaskRef((r.name, 0, 0, *cell)) for r in after)
+            tasks[key] = Task(key, select, TaskRef(column), number, given, *earlier)
     return _result(name, tasks, below, question, cells, array)
 
 
@@ -218,7 +253,7 @@ def _moved(
     size, axes, fan = array.dtype.itemsize, question.axes, max(4, most / _SENT_BYTES)
     longer = _longer(array.chunks, axes, most / size / math.prod(array.chunksize))
     array = array.rechunk(longer, method="tasks")
-    if (n_blocks := math.prod(array.numblocks[axis] for axis in axes)) <= fan:
+    if (n_blocks := _n_blocks(array, question)) <= fan:
         whole = _whole(array, question, arrays.split(question.of_cells(longer), tile_cells))
         return _selected(array.rechunk(whole, block_size_limit=most), weights, question, tile_cells)
     times = math.ceil(n_blocks ** (1 / math.ceil(math.log(n_blocks, fan))))
@@ -233,9 +268,8 @@ def _moved(
         index = _with_cells(question, slices, (slice(None),) * array.ndim)
         band = bands.after(parts[-1] if len(parts) % chain else None, index)
         parts.append(_moved(band, _weights_at(weights, index), question, tile_cells, most, workers))
-    for n in map(len, cells[::-1]):
-        parts = [*map(list, partition_all(n, parts))]
-    return da.block(parts[0])
+    grid = np.fromiter(parts, object).reshape([*map(len, cells)])
+    return da.block(grid.tolist())
 
 
 def _longer(chunks: Chunks, axes: tuple[int, ...], times: float) -> Chunks:
@@ -247,15 +281,6 @@ def _longer(chunks: Chunks, axes: tuple[int, ...], times: float) -> Chunks:
     return tuple(result)
 
 
-def _packed(array: Any, weights: Any, question: Question) -> Any:
-    if all(array.numblocks[axis] == 1 for axis in question.axes):
-        return array
-    n_first = max(question.axes) + 1
-    if _vary_by_cell(weights, question) or math.prod(array.chunksize[:n_first]) < _FLAGGED_FROM:
-        n_first = array.ndim
-    return array.map_blocks(packing.packed, n_first, meta=meta_from_array(array))
-
-
 def _result(
     name: str, tasks: dict[Any, Any], below: Any, question: Question, cells: Chunks, array: Any
 ) -> Any:
@@ -265,10 +290,10 @@ def _result(
 
 
 def _tile(
-    question: Question, counts: list[int], device_setting: str, blocks: list[Any],
-    slices: tuple[slice, ...], weights: Any, *_: Any,
+    question: Question, counts: list[int], device_setting: str, store: packing.Store,
+    blocks: list[Any], number: int, weights: Any, *_: Any,
 ) -> Any:  # fmt: skip
-    pieces, kept = packing.aligned([packing.part_of(own, slices) for own in blocks])
+    pieces, kept = packing.aligned([store.read(own[number]) for own in blocks])
     if kept is not None and not kept.any():
         cells = *question.of_cells(pieces[0].shape[:-1]), *kept.shape
         return np.full((len(question.q), question.n_groups, *cells), np.nan, question.dtype)
@@ -320,8 +345,11 @@ def _turn(function: Callable[..., Any], settings: Any, index: tuple[slice, ...],
     return function(array[index], _weights_at(weights, index), question)
 
 
-def _band(array: Any, weights: Any, question: Question) -> Any:
-    return _by_tiles(array, weights, question).compute()
+def _by_disk(array: Any, weights: Any, question: Question) -> Any:
+    with closing(ScratchFile(dask.config.get("temporary-directory", None))) as file:
+        # Inside a task, Dask would start more threads than cores, each with blocks in hand.
+        options = {"scheduler": run.scheduler_here(), "num_workers": run.local_threads()}
+        return _here(array, weights, question, file).compute(**options)
 
 
 def _by_passes(array: Any, weights: Any, question: Question) -> Any:

@@ -75,12 +75,14 @@ def in_chunks(array: Any, chunks: Chunks) -> Any:
     return array_of(name, tasks, (), chunks, array, array.dtype)
 
 
-def homes(chunks: Sequence[int], finer: Sequence[int]) -> list[tuple[int, slice]]:
-    """Along one axis, the block of each of the `finer` chunks that `split` gave, and its slice."""
+def homes(chunks: Sequence[int], finer: Sequence[int]) -> list[list[tuple[int, slice]]]:
+    """Along one axis, for each block, the number and slice of each of the `finer` chunks in it."""
     firsts, starts = np.cumsum([0, *chunks[:-1]]), np.cumsum([0, *finer[:-1]])
     at = np.searchsorted(firsts, starts, "right") - 1
-    inside = zip(at.tolist(), (starts - firsts[at]).tolist(), finer, strict=True)
-    return [(i, slice(start, start + size)) for i, start, size in inside]
+    found: list[list[tuple[int, slice]]] = [[] for _ in chunks]
+    for number, (i, start) in enumerate(zip(at, (starts - firsts[at]).tolist(), strict=True)):
+        found[i].append((number, slice(start, start + finer[number])))
+    return found
 
 
 def taken(array: Any, axis: int, places: Ints) -> Any:

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tracemalloc
 import warnings
 import weakref
 from contextlib import contextmanager
@@ -81,7 +82,9 @@ def cases(draw, kinds=KINDS):
 def planned(plan):
     """Make small data go the way that large data does."""
     with pytest.MonkeyPatch.context() as patch:
-        if plan == "tiles":
+        if plan == "disk":
+            patch.setattr(along, "WAITING_BYTES", 0)
+        if plan in ("tiles", "disk"):
             patch.setattr(along, "TILE_BYTES", (1, 4000))
             patch.setattr(along, "_PIECE_BYTES", 16)
             patch.setattr(along, "_FLAGGED_FROM", 1)
@@ -97,7 +100,7 @@ def planned(plan):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 @settings(max_examples=25)
-@given(cases(), st.sampled_from(["memory", "whole", "tiles", "long"]))
+@given(cases(), st.sampled_from(["memory", "whole", "tiles", "disk", "long"]))
 def test_every_method_shape_and_chunking_equals_numpy(method, case, plan):
     rng, values, axes = case
     with planned(plan):
@@ -113,7 +116,9 @@ def test_every_method_shape_and_chunking_equals_numpy(method, case, plan):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("plan", "examples"), [("tiles", 40), ("long", 20), ("passes", 8)])
+@pytest.mark.parametrize(
+    ("plan", "examples"), [("tiles", 30), ("disk", 10), ("long", 20), ("passes", 8)]
+)
 @pytest.mark.parametrize("has_weights", [False, True])
 def test_groups_windows_and_weights_equal_numpy(plan, examples, has_weights):
     @settings(max_examples=examples)
@@ -233,7 +238,7 @@ def test_infinities_and_extremes():
     )
 
 
-@pytest.mark.parametrize("plan", ["memory", "tiles", "passes"])
+@pytest.mark.parametrize("plan", ["memory", "tiles", "disk", "passes"])
 @pytest.mark.parametrize("dtype", ["f4", "i2"])
 def test_masked_values_are_missing(dtype, plan):
     rng = np.random.default_rng(0)
@@ -309,28 +314,35 @@ def test_errors_come_before_any_work(options, message):
         ds.quantile_along(**{"data": unreadable(), "dim": 0, **options})
 
 
-@pytest.mark.parametrize("plan", ["tiles", "passes"])
+@pytest.mark.parametrize("plan", ["tiles", "disk", "passes"])
 def test_nothing_is_read_until_it_is_asked_for(plan):
     with planned(plan):
         found = ds.quantile_along(unreadable(), Q, 0, weights=unreadable(), method="inverted_cdf")
     assert found.shape == (len(Q), 3)
 
 
-def test_without_a_cluster_large_data_is_read_band_by_band(monkeypatch):
-    values, reads, held = np.random.default_rng(0).normal(size=(40, 30, 10)), [], []
-    data = da.from_array(values, (10, 30, 10)).map_blocks(
+@pytest.mark.parametrize(("by", "n_reads"), [(None, 1), (np.arange(400), 3)])
+def test_large_data_waits_on_disk_and_is_read_again_only_for_large_answers(
+    by, n_reads, monkeypatch
+):
+    values, reads = np.random.default_rng(0).normal(size=(400, 30, 100)), []
+    data = da.from_array(values, (10, 30, 100)).map_blocks(
         lambda x: reads.append(1) or x, meta=values
     )
-    monkeypatch.setattr(run, "capacity", lambda: (1, 2 * values.nbytes))
-    original = along._by_tiles
-    monkeypatch.setattr(
-        along, "_by_tiles", lambda *args: held.append(args[0].nbytes) or original(*args)
-    )
-    found = ds.quantile_along(data, 0.5, 0)
+    monkeypatch.setattr(run, "capacity", lambda: (1, 5 * values.nbytes))
+    monkeypatch.setattr(along, "WAITING_BYTES", values.nbytes / 2)
+    monkeypatch.setattr(along, "TILE_BYTES", (1, 2**19))
+    found = ds.quantile_along(data, 0.5, 0, by=by)
     assert not reads
-    assert_array_equal(found.compute(), np.quantile(values, 0.5, 0))
-    assert max(held) <= values.nbytes / 2
-    assert len(reads) == 4 * len(held)
+    tracemalloc.start()
+    try:
+        found = found.compute(scheduler="sync")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert_array_equal(found, np.quantile(values, 0.5, 0) if by is None else values)
+    assert len(reads) == 40 * n_reads
+    assert by is not None or peak < values.nbytes / 2
 
 
 @pytest.mark.parametrize("axes", [(1,), (1, 0), (2, 1)])

@@ -14,12 +14,32 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_strata.columns.ragged import Flags
+from dask_strata.scratch import ScratchFile
 
 
 class Packed(NamedTuple):
     values: Any
     #: None, or the places on the block's last axes that `values` has, on its one last axis.
     kept: Flags | None = None
+
+
+class Store(NamedTuple):
+    """Where blocks wait, as a piece for each tile."""
+
+    #: As for `packed`, or None for blocks that are not copied.
+    n_first: int | None = None
+    file: ScratchFile | None = None
+
+    def cut(self, tiles: Sequence[tuple[slice, ...]], block: Any) -> Any:
+        whole = Packed(block) if self.n_first is None else packed(block, self.n_first)
+        pieces = [part_of(whole, own) for own in tiles]
+        return np.array([*map(self.file.add, pieces)]) if self.file else pieces
+
+    def read(self, piece: Any) -> Packed:
+        return Packed(*(self.file.read(piece) if self.file else piece))
+
+
+AS_THEY_ARE = Store()
 
 
 def packed(block: Any, n_first: int) -> Packed:
@@ -36,9 +56,9 @@ def packed(block: Any, n_first: int) -> Packed:
     return Packed(values.reshape(*first, values.shape[1]), kept.reshape(last))
 
 
-def part_of(block: Any, slices: tuple[slice, ...]) -> Packed:
+def part_of(block: Packed, slices: tuple[slice, ...]) -> Packed:
     """A view. On the last axes, `slices` must take places that follow each other."""
-    values, kept = block if isinstance(block, Packed) else Packed(block)
+    values, kept = block
     if kept is None:
         return Packed(values[slices])
     first, last = slices[: -kept.ndim], slices[-kept.ndim :]
