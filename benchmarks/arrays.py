@@ -1,14 +1,16 @@
 """Quantiles along time, beside xarray, flox and Dask.
 
-    python benchmarks/arrays.py [--data DIR] [--small] [--peers NAME ...] [WORKLOAD ...]
+    python benchmarks/arrays.py [--data DIR] [--small] [--peers NAME ...] [--limit S] [WORKLOAD ...]
 
 The data is float32 in Zarr, cut along time, with 30% of the cells missing. Each contender has a
 process of its own, on Dask's threads. It first runs on a corner of the data, to import and compile.
 A peer is stopped once it has taken a fifth longer than the fastest before it. Our answers must
-equal those of every peer that finishes. Peers get tiles that are made by hand, except `untiled`:
-xarray's usual recipe for the day of the year, on one chunk of time. It is never stopped, so that
-its peak is known, and its grid is one that it finishes in about a minute. Memory is the process's
-peak, and how much of that the job added.
+equal those of every peer that finishes. Peers get tiles that are made by hand. Memory is the
+process's peak, and how much of that the job added.
+
+The workload `memory` is the day of the year on 1.2 GiB. Its one peer is `untiled`: xarray's usual
+recipe, on one chunk of time. That takes many minutes. If it is stopped at `--limit`, its peak is
+a lower bound. So we are checked against the recipe on a few cells.
 
 The workload `large` runs only if it is named. It has four times the memory of its two workers, and
 is checked against NumPy.
@@ -48,6 +50,7 @@ GRIDS = {
     "rain": Grid((3650, 180, 360), 73, "rain"),
     "short": Grid((30, 1800, 3600), 1),
     "thirty_years": Grid((10950, 24, 120), 365),
+    "wide": Grid((10950, 240, 120), 365),
 }
 
 
@@ -113,8 +116,9 @@ WORKLOADS = {
     "short": ("short", along_time, {"q": Q}),
     "dayofyear": ("thirty_years", by_day, {"q": 0.9, "by": "time.dayofyear", "window": 5}),
 }
-PEERS = ["numbagg", "xarray", "flox", "dask", "untiled"]
-ONLY_FOR = {"dask": along_time, "untiled": by_day}
+WORKLOADS["memory"] = ("wide", *WORKLOADS["dayofyear"][1:])
+PEERS = ["numbagg", "xarray", "flox", "dask"]
+ONLY_FOR = {"dask": along_time}
 
 
 def result(name, workload, x):
@@ -158,15 +162,19 @@ def prepared(path, workload, name):
     return lambda: result(name, workload, x).compute()
 
 
-def compare(folder, workload, small, chosen):
+def compare(folder, workload, small, chosen, untiled_limit):
     grid, recipe, _ = WORKLOADS[workload]
     path, best = stored(folder, grid, small), None
     print(f"{workload}\n  reading  {measured(prepared, path, workload, 'reading').seconds:6.2f} s")
     ours = measured(prepared, path, workload, "ours")
     assert not ours.trouble, ours.trouble
     print(f"  ours     {ours.seconds:6.2f} s, {ours.peak:6,.0f} MiB, {ours.added:,.0f} added")
+    if workload == "memory":
+        chosen, few = ["untiled"], {"lat": slice(None, None, 47), "lon": slice(None, None, 23)}
+        wanted = recipe(xr.open_zarr(path, consolidated=False).x[few].compute())
+        xr.testing.assert_allclose(ours.answers[few], wanted)
     for name in (own for own in chosen if ONLY_FOR.get(own, recipe) is recipe):
-        limit = None if best is None or name == "untiled" else PATIENCE * best
+        limit = untiled_limit if name == "untiled" else best and PATIENCE * best
         seconds, peak, added, found, trouble = measured(prepared, path, workload, name, limit=limit)
         if not trouble:
             found = found.transpose(*ours.answers.dims)
@@ -208,7 +216,11 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, default=Path(tempfile.gettempdir()))
     parser.add_argument("--small", action="store_true", help="a tenth of the data")
     parser.add_argument("--peers", nargs="*", default=PEERS)
+    parser.add_argument("--limit", type=float, default=60, help="the seconds of `untiled`")
     args = parser.parse_args()
     args.data.mkdir(parents=True, exist_ok=True)
     for each in args.workloads:
-        large(args.small) if each == "large" else compare(args.data, each, args.small, args.peers)
+        if each == "large":
+            large(args.small)
+        else:
+            compare(args.data, each, args.small, args.peers, args.limit)

@@ -68,10 +68,11 @@ def quantile_along(
 
     A task holds a tile of whole series, of at most 128 MiB or a sixteenth of its thread's memory.
     On a cluster, Dask's rechunking makes the tiles, through the workers' disks if need be. Without
-    one, chunks that have the same cells wait in memory together, and if they would take over a
-    quarter of it, the data is read once for each band of cells that does not. A series of over 16
-    million values, or of one for each 256 bytes of a thread's memory, is narrowed by passes, as in
-    `exact_quantile`. These choices are made now, so start the client before this call.
+    one, chunks that have the same cells wait together: in memory, or in a file in Dask's
+    `temporary-directory` if they are over 1 GiB or a quarter of memory. Only answers or weights
+    that are over that quarter have the data read again, for each band of cells. A series of over
+    16 million values, or of one for each 256 bytes of a thread's memory, is narrowed by passes, as
+    in `exact_quantile`. These choices are made now, so start the client before this call.
 
     See Also
     --------

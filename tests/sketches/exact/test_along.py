@@ -22,6 +22,7 @@ from oracles import SHAPES, chunked
 import dask_strata as ds
 from dask_strata.device import to_host
 from dask_strata.graphs import along, run
+from dask_strata.graphs.along import in_process, on_workers, selection
 from dask_strata.graphs.private_distributed import barriers_of
 from dask_strata.sketches import cpu
 from dask_strata.sketches.exact import packing
@@ -85,9 +86,9 @@ def planned(plan):
         if plan == "disk":
             patch.setattr(along, "WAITING_BYTES", 0)
         if plan in ("tiles", "disk"):
-            patch.setattr(along, "TILE_BYTES", (1, 4000))
-            patch.setattr(along, "_PIECE_BYTES", 16)
-            patch.setattr(along, "_FLAGGED_FROM", 1)
+            patch.setattr(selection, "TILE_BYTES", (1, 4000))
+            patch.setattr(in_process, "_PIECE_BYTES", 16)
+            patch.setattr(in_process, "_FLAGGED_FROM", 1)
             patch.setattr(along.arrays, "is_in_memory", lambda _: False)
         elif plan == "long":
             patch.setattr(cpu, "SIDE_BY_SIDE", 0)
@@ -331,7 +332,7 @@ def test_large_data_waits_on_disk_and_is_read_again_only_for_large_answers(
     )
     monkeypatch.setattr(run, "capacity", lambda: (1, 5 * values.nbytes))
     monkeypatch.setattr(along, "WAITING_BYTES", values.nbytes / 2)
-    monkeypatch.setattr(along, "TILE_BYTES", (1, 2**19))
+    monkeypatch.setattr(selection, "TILE_BYTES", (1, 2**19))
     found = ds.quantile_along(data, 0.5, 0, by=by)
     assert not reads
     tracemalloc.start()
@@ -368,7 +369,7 @@ def test_cells_without_values_in_a_block(missing, axes):
 def test_blocks_wait_without_their_missing_cells_unless_they_are_in_memory(monkeypatch):
     values, held, original = np.ones((64, 10, 10)), [], packing.packed
     values[:, :, 3:] = np.nan
-    monkeypatch.setattr(along, "_PIECE_BYTES", 16)
+    monkeypatch.setattr(in_process, "_PIECE_BYTES", 16)
     monkeypatch.setattr(packing, "packed", lambda *a: held.append(own := original(*a)) or own)
     data = da.from_array(values, (16, 10, 10))
     for own, size in (data, 0), ((data + 0).persist(), 0), (data + 0, 64 * 30):
@@ -426,8 +427,8 @@ def test_many_blocks_move_between_workers_in_stages(chunks, axes, monkeypatch):
         return moved
 
     monkeypatch.setattr(da.Array, "rechunk", rechunk)
-    monkeypatch.setattr(along, "TILE_BYTES", (1, 1024))
-    monkeypatch.setattr(along, "_SENT_BYTES", 64)
+    monkeypatch.setattr(selection, "TILE_BYTES", (1, 1024))
+    monkeypatch.setattr(on_workers, "_SENT_BYTES", 64)
     data = da.from_array(values, chunks)
     found = ds.quantile_along(data, Q, axes, weights=weights, method="inverted_cdf")
     assert max(pieces) <= 8
@@ -437,8 +438,8 @@ def test_many_blocks_move_between_workers_in_stages(chunks, axes, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.usefixtures("client")
 def test_a_workers_bands_take_turns(monkeypatch):
-    monkeypatch.setattr(along, "TILE_BYTES", (1, 1024))
-    monkeypatch.setattr(along, "_SENT_BYTES", 64)
+    monkeypatch.setattr(selection, "TILE_BYTES", (1, 1024))
+    monkeypatch.setattr(on_workers, "_SENT_BYTES", 64)
     monkeypatch.setattr(run, "worker_sizes", lambda: [(1, 2**30)])
     with dask.config.set({"array.rechunk.method": "p2p"}):
         graph = dict(ds.quantile_along(da.ones((64, 8, 8), chunks=(1, 8, 8)), 0.5, 0).dask)
