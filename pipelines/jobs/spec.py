@@ -176,7 +176,8 @@ class DriftStage(WrittenLimits):
       Delta table has compacted the bad rows with published ones. So it is for `max_age` while
       nothing is held.
     - A source that is missing fails the run. So does a folder of published files that may not be
-      read, since those are not deleted.
+      read, since those are not deleted, and an unchanged published file that is needed again and
+      cannot be read.
 
     Learnt limits
     -------------
