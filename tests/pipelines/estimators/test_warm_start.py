@@ -132,6 +132,28 @@ def test_a_new_class_takes_over_the_rows_of_an_old_one(n_shards):
 
 
 @pytest.mark.slow
+def test_a_change_among_the_old_classes_is_learnt():
+    def swapped(rows):
+        return rows.assign(label=rows["label"].replace({"a": "c", "c": "a"}))
+
+    model = learner(random_state=0).fit(blobs(OLD, 900, 0), "label")
+    model.fit(swapped(blobs(OLD, 400, 1)), "label")
+    assert model.score(swapped(blobs([0, 2], 300, 2)), "label") > 0.9
+
+
+@pytest.mark.slow
+def test_a_small_sample_leaves_the_borders_between_old_classes_alone():
+    points = np.random.default_rng(0).random((6000, 6))
+    labels = KDTree(points[:20]).query(points)[1]
+    rows = pd.DataFrame(points).add_prefix("x").assign(label=labels)
+    old, test = rows[:3000], rows[3000:]
+    model = learner(random_state=0).fit(old, "label")
+    before = model.predict(test)
+    model.fit(old[:300], "label")
+    assert np.mean(model.predict(test) == before) > 0.93
+
+
+@pytest.mark.slow
 def test_no_vote_is_taken_among_rows_that_lack_a_class():
     points = np.random.default_rng(0).random((1600, 2))
     rows = pd.DataFrame(points).add_prefix("x").assign(label=KDTree(points[:40]).query(points)[1])

@@ -14,9 +14,9 @@ from dask_strata.errors import InvalidValueError, listing
 from dask_strata.learning.data.rows import MISSING_RANK, TOP_RANK
 from dask_strata.learning.export.graph import Graph, Value
 from dask_strata.learning.export.inputs import Encoded
-from dask_strata.learning.model.snapshot import Snapshot
+from dask_strata.learning.model.snapshot import Snapshot, member_name
 from dask_strata.learning.nn.grid import GAIN, SIDES, WIDTH, Grid
-from dask_strata.learning.nn.network import FLAG_STEP, Network, member_name
+from dask_strata.learning.nn.network import FLAG_STEP, Network
 
 
 class Body:

@@ -21,6 +21,11 @@ NEIGHBOURS = "neighbours"
 """A model's meta key for the vote's settings, and the start of its arrays' names."""
 
 
+def member_name(member: int, name: str) -> str:
+    """Return what an ensemble calls one member's array."""
+    return f"member{member}.{name}" if member else name
+
+
 @dataclass(frozen=True)
 class ClassRange:
     """Arrays whose first axis runs over the classes from ``start`` up to ``stop``.

@@ -5,7 +5,7 @@ new model scores every old class as the earlier one did.
 """
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -18,7 +18,7 @@ from dask_strata.learning.data.encoding import FIRST_CATEGORY, POOLED, Encoder
 from dask_strata.learning.data.features import CATEGORICAL
 from dask_strata.learning.data.vocabulary import MOST_CATEGORIES, ValueCounts
 from dask_strata.learning.model import stored
-from dask_strata.learning.model.snapshot import NEIGHBOURS, Snapshot
+from dask_strata.learning.model.snapshot import NEIGHBOURS, Snapshot, member_name
 
 _MOST_SHARED_WEIGHTS = 2**21
 
@@ -108,6 +108,28 @@ class WarmStart:
         own = own[own >= 0]
         low, high = (int(own.min()), int(own.max()) + 1) if len(own) else (0, 0)
         return replace(self, snapshot=stored.overlapping(self.snapshot, low, high))
+
+    def body(self, member: int, names: Iterable[str]) -> dict[str, NDArray[np.float32]]:
+        """These arrays of one member, counting round the members."""
+        member %= self.snapshot.meta["architecture"]["members"]
+        body = {name: self.snapshot.body[member_name(member, name)] for name in names}
+        if "categories" in body:
+            body["categories"] = body["categories"][self.category_rows]
+        return body
+
+    def classes(
+        self, member: int, start: int, stop: int
+    ) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+        """The old classes in a range, counted from its start, and a member's weights of them."""
+        n_members, width = (self.snapshot.meta["architecture"][n] for n in ("members", "embedding"))
+        old = np.flatnonzero(self.origins[start:stop] >= 0)
+        origins, weights = self.origins[start + old], np.empty((len(old), width), np.float32)
+        for part in self.snapshot.ranges:
+            if (here := (part.start <= origins) & (origins < part.stop)).any():
+                own = part.arrays["classes"].reshape(-1, n_members, width)[:, member % n_members]
+                # An ensemble's class weights are its members', divided by their number.
+                weights[here] = own[origins[here] - part.start] * n_members
+        return old, weights
 
     @property
     def is_small(self) -> bool:

@@ -25,6 +25,7 @@ from torch.nn import functional
 from dask_strata.learning.data.batches import Minibatch
 from dask_strata.learning.data.plane import FINE_KNOTS
 from dask_strata.learning.data.rows import MISSING_RANK, TOP_RANK, VECTOR_UNIT, Shape
+from dask_strata.learning.model.snapshot import member_name
 from dask_strata.learning.nn.grid import Grid
 from dask_strata.learning.train.recipe import Architecture
 
@@ -34,11 +35,6 @@ FLAG_STEP = 2.0
 """A flag is 0 or this, and minus this where it is missing."""
 
 _VECTOR_NORM = 3.0
-
-
-def member_name(member: int, name: str) -> str:
-    """Return what an ensemble calls one member's array."""
-    return f"member{member}.{name}" if member else name
 
 
 class Shares(NamedTuple):

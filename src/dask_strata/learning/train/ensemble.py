@@ -9,8 +9,8 @@ Ranks beyond the most members train too, to keep in step, but add only their sha
 import torch
 from torch import Tensor
 
-from dask_strata.learning.model.snapshot import Snapshot
-from dask_strata.learning.nn.network import Network, Weights, member_name
+from dask_strata.learning.model.snapshot import Snapshot, member_name
+from dask_strata.learning.nn.network import Network, Weights
 from dask_strata.learning.runtime.group import Group
 from dask_strata.learning.train.state import CLASSES, ModelState, TrainingState
 

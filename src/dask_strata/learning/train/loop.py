@@ -40,7 +40,8 @@ from dask_strata.learning.train.recipe import Recipe, most_epochs
 from dask_strata.learning.train.rehearsal import Rehearsal
 from dask_strata.learning.train.sizing import recipe_for
 from dask_strata.learning.train.state import ModelState, TrainingState
-from dask_strata.learning.train.step import Step
+from dask_strata.learning.train.step import Restraint, Step
+from dask_strata.learning.train.teacher import Teacher
 from dask_strata.learning.train.timekeeper import Timekeeper
 from dask_strata.learning.train.validation import Validation
 
@@ -156,9 +157,13 @@ class _TrainingLoop:
         self._steps, self._schedule, self._history = 0, Schedule(self._most_steps), History()
         if resume:
             self._resume(resume)
-        elif warm:
-            self._own.begin_from(warm, group.rank if self._recipe.ensemble else 0)
-        restraint = rehearsal.restraint if rehearsal else None
+        restraint = None
+        if warm and rehearsal:
+            member = group.rank if self._recipe.ensemble else 0
+            teacher = Teacher(trained, warm, member) if self._recipe.taught else None
+            restraint = Restraint(warm.origins < 0, rehearsal.unseen, teacher)
+            if not resume:
+                self._own.begin_from(warm, member)
         self._step = Step(trained, self._recipe, self._own, sharing, self._steps, restraint)
         self._first_step, self._reported = self._steps, -math.inf
 

@@ -26,7 +26,8 @@ _DEEP_ROWS = 5_000
 _MOST_POOLED_BYTES, _MOST_ENSEMBLE_WEIGHTS = 2**25, 2**25
 _MOST_MEMBERS = 8
 #: A warm start sees few of the old rows, so its body moves at this share of the usual rates.
-_WARM = 0.1
+#: Distillation holds it back, and so allows a larger share.
+_WARM, _WARM_TAUGHT = 0.1, 0.3
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,8 @@ class Recipe:
         The share of a long vector's elements that a step drops.
     most_members
         Above 1, each worker rank trains a network of its own, and so many of those are the model.
+    taught
+        Whether a warm start also distils the earlier model.
     """
 
     architecture: Architecture
@@ -109,6 +112,7 @@ class Recipe:
     kept_entries: float = 0.3
     most_members: int = 1
     vector_dropout: float = 0.0
+    taught: bool = False
 
     @property
     def ensemble(self) -> bool:
@@ -153,11 +157,12 @@ def choose_recipe(
     sparse_length: float = 1.0,
     plane: Plane | None = None,
     earlier: Architecture | None = None,
+    can_teach: bool = False,
 ) -> Recipe:
     """Return the recipe for ``n_rows`` rows. ``core_seconds`` is infinite with no deadline.
 
     ``row_bytes`` and ``sparse_length`` are a typical row's size and its sparse entries' norm.
-    ``earlier`` is the architecture of a warm start.
+    ``earlier`` is the architecture of a warm start, which ``can_teach`` if each rank has it all.
     """
     width, embedding = 128, 64
     if gpu and n_rows >= 50_000:
@@ -221,7 +226,11 @@ def choose_recipe(
     )
     if earlier is None:
         return recipe
-    rate, matrix_rate = _WARM * recipe.rate, _WARM * recipe.matrix_rate
+    share = _WARM
+    if can_teach and not shape.bin_means and shape.n_classes <= _SMALL_CLASSES:
+        # With units dropped, the network could never give its teacher's answers.
+        recipe, share = replace(recipe, taught=True, dropout=0.0), _WARM_TAUGHT
+    rate, matrix_rate = share * recipe.rate, share * recipe.matrix_rate
     return replace(recipe, rate=rate, matrix_rate=matrix_rate, weight_decay=0.0)
 
 

@@ -1,8 +1,9 @@
 """Made-up rows with an earlier model's answers, by which a warm start remembers what it knew.
 
-A model keeps no training rows, and a class that the new rows lack would be forgotten within a few
-steps. So each worker rank draws rows at random, has the earlier model label them, and trains on
-those of which it is surest, class by class. A class that gets no such rows is left out of the loss.
+A model keeps no training rows, and a class that the new rows lack, or nearly, would be forgotten
+within a few steps. So each worker rank draws rows at random, has the earlier model label them, and
+trains on the surest of each such class. A class with no rows of any kind is left out of the loss.
+Other classes get none, since made-up rows would also claim the places that a new class should take.
 Real rows have the last word: no made-up row repeats an answer where they show it to be wrong.
 """
 
@@ -23,7 +24,6 @@ from dask_strata.learning.model.warm import WarmStart
 from dask_strata.learning.nn.network import Network
 from dask_strata.learning.runtime.group import Group
 from dask_strata.learning.train.pooling import first_bucket, pooled_sample
-from dask_strata.learning.train.step import Restraint
 
 #: A rank's rows that are drawn for each that it keeps, and the most that it keeps.
 _DRAWN, _MOST_ROWS, _FEWEST_ROWS, _MOST_BYTES = 6, 2**15, 2**10, 2**22
@@ -31,8 +31,10 @@ _DRAWN, _MOST_ROWS, _FEWEST_ROWS, _MOST_BYTES = 6, 2**15, 2**10, 2**22
 _MOST_WORK, _WORK_A_SECOND = 2e10, 1e9
 #: With fewer rows than this, a class is not rehearsed.
 _ROWS_A_CLASS = 8
-#: How many times more rows a class gets if it has no real ones.
-_ABSENT = 4
+#: A class is rehearsed as far as its real rows fall short of this share of an even split.
+_SCARCE = 0.1
+#: No class gets more than so many times an even split of the made-up rows.
+_MOST_SHARES = 5
 #: The share of a made-up row's values that real rows have.
 _REAL = 0.7
 #: So many real rows may overrule made-up ones, each as far away as its so-manyth neighbour.
@@ -46,8 +48,8 @@ class Rehearsal:
 
     Attributes
     ----------
-    restraint
-        How the steps are to treat the classes.
+    unseen
+        For each class, whether no rank has rows of it, real or made up.
     """
 
     def __init__(
@@ -55,23 +57,23 @@ class Rehearsal:
     ) -> None:
         self._rows = rows
         self._made: list[Rows] = []
-        self.restraint = Restraint(start.origins < 0, start.absent)
+        self.unseen = start.absent
         if shape.bin_means or not start.is_small:
+            return
+        real = first_bucket(rows, shape)
+        counts = _class_counts(real, shape, group)
+        needs = (1 - counts / max(_SCARCE * counts.mean(), 1e-9)).clip(0) * (start.origins >= 0)
+        if not needs.any():
             return
         is_narrow = len(shape.knots) + len(shape.n_codes) <= _FEW_COLUMNS
         is_narrow &= not (shape.n_sparse or shape.vectors)
-        real = first_bucket(rows, shape)
         judges = pooled_sample(real, group, _JUDGES) if is_narrow else Rows.none(shape)
         made = replace(Rows.none(shape), labels=np.zeros(0, np.int32))
         if sum(rows.sizes):
             rng = np.random.default_rng([seed, group.rank, 0x4EA5])
-            made = _made_up(real, sum(rows.sizes), judges, start, group.device, rng, seconds)
-        assert made.labels is not None
-        counts = torch.tensor(np.bincount(made.labels, minlength=shape.n_classes)).float()
-        group.add_up(counts := counts.to(group.device))
-        unseen = start.absent & (counts.cpu().numpy() < _ROWS_A_CLASS)
-        self.restraint = replace(self.restraint, unseen=unseen)
-        kept, n = np.flatnonzero(~unseen[made.labels]), len(rows.sizes)
+            made = _made_up(real, sum(rows.sizes), needs, judges, start, group.device, rng, seconds)
+        self.unseen = start.absent & (_class_counts(made, shape, group) < _ROWS_A_CLASS)
+        kept, n = np.flatnonzero(~self.unseen[made.labels]), len(rows.sizes)
         self._made = [made.take(kept[i::n]) for i in range(n)]
 
     @property
@@ -84,9 +86,17 @@ class Rehearsal:
         return Rows.concat([own, self._made[bucket]]) if self._made else own
 
 
+def _class_counts(rows: Rows, shape: Shape, group: Group) -> NDArray[np.float32]:
+    """How many rows all ranks have of each class."""
+    own = np.bincount([] if rows.labels is None else rows.labels, minlength=shape.n_classes)
+    group.add_up(counts := torch.tensor(own, dtype=torch.float32, device=group.device))
+    return counts.cpu().numpy()
+
+
 def _made_up(
     real: Rows,
     n_rows: int,
+    needs: NDArray[np.float32],
     judges: Rows,
     start: WarmStart,
     device: torch.device,
@@ -110,8 +120,8 @@ def _made_up(
     places = np.arange(len(order)) - np.searchsorted(answers[order], answers[order])
     numbers = np.empty(n_classes, np.int32)
     numbers[start.origins[start.origins >= 0]] = np.flatnonzero(start.origins >= 0)
-    claims = np.where(start.absent[numbers], _ABSENT, 1)
-    kept = rng.permutation(order[places < (n_kept * claims / claims.sum())[answers[order]]])
+    quotas = n_kept * needs[numbers] / max(needs.sum(), n_classes / _MOST_SHARES)
+    kept = rng.permutation(order[places < quotas[answers[order]]])
     made = replace(drawn.take(kept), labels=numbers[answers[kept]])
     if len(judges) > _REACH:
         said = numbers[scorer.top_k(_as_known(judges, network.shape), 1)[0][:, 0]]

@@ -45,6 +45,7 @@ def recipe_for(
         sparse_length=sparse_length,
         plane=plane,
         earlier=Architecture.from_json(warm.architecture) if warm else None,
+        can_teach=warm is not None and warm.is_small,
     )
 
 

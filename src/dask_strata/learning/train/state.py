@@ -16,7 +16,7 @@ from torch import Tensor
 from dask_strata.learning.model.snapshot import TRAINING, ClassRange, Snapshot
 from dask_strata.learning.model.warm import WarmStart
 from dask_strata.learning.nn.dropout import dropped_share
-from dask_strata.learning.nn.network import Network, Weights, member_name
+from dask_strata.learning.nn.network import Network, Weights
 from dask_strata.learning.nn.optimiser import Trained
 from dask_strata.learning.nn.shampoo import Shampoo
 from dask_strata.learning.nn.shards import shard_range
@@ -177,22 +177,13 @@ class TrainingState(ModelState):
         for array in self.weights.values():
             array.mul_(factor)
 
-    def begin_from(self, start: WarmStart, number: int) -> None:
-        """Begin as a member of an earlier model, counting round. New classes keep their weights."""
-        n_members, classes = start.snapshot.meta["architecture"]["members"], self.weights[CLASSES]
-        member, width = number % n_members, classes.shape[1]
-        for name in self.weights.keys() - {CLASSES}:
-            own = start.snapshot.body[member_name(member, name)]
-            own = own[start.category_rows] if name == "categories" else own
-            self.weights[name].copy_(torch.tensor(own))
-        origins = start.origins[self.start : self.stop]
-        for part in start.snapshot.ranges:
-            here = np.flatnonzero((part.start <= origins) & (origins < part.stop))
-            if len(here):
-                own = part.arrays[CLASSES][:, member * width : (member + 1) * width]
-                # An ensemble's class weights are its members', divided by their number.
-                found = torch.tensor(own[origins[here] - part.start] * n_members)
-                classes[torch.tensor(here, device=classes.device)] = found.to(classes.device)
+    def begin_from(self, start: WarmStart, member: int) -> None:
+        """Begin as a member of an earlier model. New classes keep their weights."""
+        for name, array in start.body(member, self.weights.keys() - {CLASSES}).items():
+            self.weights[name].copy_(torch.tensor(array))
+        classes = self.weights[CLASSES]
+        old, weights = map(torch.from_numpy, start.classes(member, self.start, self.stop))
+        classes[old.to(classes.device)] = weights.to(classes.device)
         self.average(1.0)
 
     def training_arrays(self) -> dict[str, Tensor]:

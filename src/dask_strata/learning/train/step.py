@@ -27,6 +27,7 @@ from dask_strata.learning.runtime.group import Group
 from dask_strata.learning.runtime.replay import can_record
 from dask_strata.learning.train.recipe import Recipe
 from dask_strata.learning.train.state import CLASSES, TrainingState
+from dask_strata.learning.train.teacher import Teacher
 
 #: In a warm start, what is added to the scores of classes that have no rows, so that the want of
 #: them is no lesson; and of new ones, which have all their rows where the old have about a third.
@@ -45,10 +46,19 @@ class _Restrained(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Restraint:
-    """A warm start's classes: which are new, and which have no rows, real or made up."""
+    """What holds a warm start back.
+
+    Attributes
+    ----------
+    new, unseen
+        For each class, whether it is new, and whether it has no rows, real or made up.
+    teacher
+        The earlier model, if it is to be distilled.
+    """
 
     new: NDArray[np.bool_]
     unseen: NDArray[np.bool_]
+    teacher: Teacher | None
 
     def of_shard(self, start: int, stop: int, device: torch.device) -> _Restrained:
         new, unseen = self.new[start:stop], self.unseen[start:stop]
@@ -112,6 +122,7 @@ class Step:
         self._n_classes = state.stop - state.start
         self._n_drawn = math.ceil(recipe.sample_rate * self._n_classes)
         self._restrained = restraint and restraint.of_shard(state.start, state.stop, device)
+        self._teacher = restraint and restraint.teacher
         self._borders = Borders(network.shape, device) if network.shape.bin_means else None
         self.softmax = ShardedSoftmax
         if self.half and not self._borders:
@@ -134,7 +145,12 @@ class Step:
         # A CUDA graph cannot record autocast's cache of converted weights.
         with torch.autocast(device_type, torch.bfloat16, enabled=self.half, cache_enabled=False):
             embeddings = self._network.forward(self._leaves, batch, found, masks).float()
-        pull = self._train_classes(*gather_rows(embeddings.detach(), batch, self._group))
+        gathered, labels, weights = gather_rows(embeddings.detach(), batch, self._group)
+        total = weights.sum().clamp(min=torch.finfo(torch.float32).tiny)
+        pull = self._train_classes(gathered, labels, weights / total)
+        if self._teacher:
+            lesson = self._teacher.pull(embeddings.detach(), batch)
+            pull = pull.addcmul(lesson, (batch.weights / total)[:, None])
         dense = [self._leaves[name] for name in self._state.dense]
         gradients = torch.autograd.grad(embeddings, [*dense, *read.values()], pull)
         torch.mul(self.pace, self._recipe.rate, out=self._adamw.rate)
@@ -148,9 +164,8 @@ class Step:
         self._sums.zero_()
         return loss / (weight or 1), correct / (weight or 1)
 
-    def _train_classes(self, embeddings: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    def _train_classes(self, embeddings: Tensor, labels: Tensor, shares: Tensor) -> Tensor:
         """Update this shard's class weights, and return the gradient of this rank's embeddings."""
-        shares = weights / weights.sum().clamp(min=torch.finfo(torch.float32).tiny)
         candidates, rows = self._candidates(labels)
         softmax: ShardedSoftmax | OrderedLoss
         if self._borders:
