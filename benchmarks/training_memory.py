@@ -1,6 +1,7 @@
 """Peak memory of a fit on two one-thread workers. Linux only.
 
     python benchmarks/training_memory.py rows      # ten times the rows, past the spool budget
+    python benchmarks/training_memory.py vectors   # the same, of vectors 4,096 wide
     python benchmarks/training_memory.py classes   # a million classes, kept in checkpoint_dir
 
 Each fit gets a new cluster. A peak is the kernel's high-water mark of a process's resident memory.
@@ -52,7 +53,22 @@ def write_files(folder, n_files, n_columns, n_classes):
 
 
 def rows(folder, options):
-    paths = write_files(folder, 10 * options.files, n_columns=32, n_classes=10)
+    growth(write_files(folder, 10 * options.files, n_columns=32, n_classes=10), options)
+
+
+def vectors(folder, options):
+    """Files of 16 MB, whose labels are the largest of a vector's first ten elements."""
+    rng, paths = np.random.default_rng(0), []
+    for i in range(10 * options.files):
+        values = rng.random((1000, 4096), np.float32)
+        column = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
+        table = pa.table({"vector": column, "label": values[:, :10].argmax(1)})
+        paths.append(folder / f"{i:04}.parquet")
+        pq.write_table(table, paths[-1], compression="none", use_dictionary=False)
+    growth(paths, options)
+
+
+def growth(paths, options):
     print("| rows | spool budget | share read | seconds reading | epochs | peak, MiB | ratio |")
     print("|---|---|---|---|---|---|---|")
     first = None
@@ -90,13 +106,15 @@ def classes(folder, options):
     print(f"worker peaks: {', '.join(f'{peak:.0f} MiB' for peak in workers)}")
 
 
+FITS = {"rows": rows, "vectors": vectors, "classes": classes}
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("what", choices=["rows", "classes"])
+    parser.add_argument("what", choices=FITS)
     parser.add_argument("--files", type=int, default=6, help="files of the smaller fit")
     parser.add_argument("--budget", default="16MiB", help="the Dask setting strata.spool_memory")
     parser.add_argument("--classes", type=int, default=1_000_000)
     parser.add_argument("--seconds", type=float, default=40, help="each fit's time_limit")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        {"rows": rows, "classes": classes}[arguments.what](Path(scratch), arguments)
+        FITS[arguments.what](Path(scratch), arguments)
