@@ -5,6 +5,7 @@ import codecs
 import gzip
 import json
 import lzma
+import os
 import pickle
 import random
 import re
@@ -243,6 +244,29 @@ def test_gzip_in_several_members_cut_short_or_damaged(name):
         Path(name).write_bytes(damaged)
         with pytest.raises(ds.StrataError, match=name):
             columns_of(name)
+
+
+@pytest.mark.parametrize("suffix", [".bz2", ".xz"])
+def test_a_damaged_later_stream_is_not_the_end_of_the_file(suffix):
+    path, rows = Path(f"a.jsonl{suffix}"), [b'{"v": %d}\n' % i for i in range(20_000)]
+    first, second = (PACKERS[suffix](b"".join(own)) for own in (rows[:9000], rows[9000:]))
+    for padding in b"", bytes(2**17):
+        path.write_bytes(first + padding + PACKERS[suffix](b"") + second + padding)
+        assert columns_of(path, partition_size=40_000) == {"v": [*range(20_000)]}
+    for damaged in second[:40] + bytes(8) + second[48:], second[1:], second[:-5]:
+        path.write_bytes(first + damaged)
+        with pytest.raises(ds.StrataError, match="truncated or damaged"):
+            columns_of(path)
+    path.write_bytes(b"")
+    assert columns_of(path) == {}
+
+
+def test_a_rewrite_that_keeps_the_size_and_the_time_gets_a_new_copy(monkeypatch):
+    monkeypatch.setattr(kept, "_MOST_BYTES", 0)
+    for value in 1, 2:
+        Path("a.jsonl.gz").write_bytes(gzip.compress(b'{"v": %d}\n' % value * 20_000, 0))
+        os.utime("a.jsonl.gz", (0, 0))
+        assert columns_of("a.jsonl.gz", partition_size=5000) == {"v": [value] * 20_000}
 
 
 def strictly(line):

@@ -71,10 +71,12 @@ class Copy:
 
 def copy_of(file: File, settings: Hashable, fragments: Iterator[tuple[int, bytes]]) -> Copy:
     """This process's copy of `file` under `settings`. `fragments` runs only if there is none."""
+    # A rewrite can keep a file's size and its time of modification, as `cp -p` and `tar` may.
+    key = file, settings, file.is_local and os.stat(file.path).st_ctime_ns
     with _FINDING:
         if not _kept:
             threading.Thread(target=_drop_idle, name="strata-copies", daemon=True).start()
-        _kept[file, settings] = copy = _kept.pop((file, settings), Copy())
+        _kept[key] = copy = _kept.pop(key, Copy())
         if len(_kept) > COPIES_KEPT:
             del _kept[next(iter(_kept))]
     copy.fill(fragments)

@@ -84,7 +84,7 @@ def read_part(
 
 @lru_cache(maxsize=copies.COPIES_KEPT)
 def _passed(key: Hashable) -> _Passed:
-    """Forgotten along with the copy, so that copies are not made only to be dropped unread."""
+    """Only as many as there are copies, so that none is made only to be pushed out unread."""
     return _Passed()
 
 

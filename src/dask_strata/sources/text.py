@@ -3,6 +3,8 @@
 Offsets count the bytes of the file once it is decompressed and in UTF-8.
 """
 
+import io
+import pkgutil
 import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +25,8 @@ from dask_strata.urls import without_query
 CHUNK, _SMALLEST_CHUNK = 2**20, 2**16
 LONGEST_RECORD = 64 * 2**20
 _BEFORE_A_LINE = re.compile(rb"[\r\n](?=[^\r\n])")
+#: By name, since Python may be built without them.
+_DECODERS = {"bz2": "bz2:BZ2Decompressor"} | dict.fromkeys(("xz", "lzma"), "lzma:LZMADecompressor")
 
 
 @dataclass(frozen=True)
@@ -46,11 +50,13 @@ def _compression(file: File, options: TextOptions) -> str | None:
 def _opened(file: File, options: TextOptions) -> Iterator[Any]:
     compression = _compression(file, options)
     # Python has no zstd of its own before 3.14, and fsspec reads only the first file of a zip.
-    by_fsspec = None if compression in ("zstd", "zip") else compression
+    by_fsspec = None if compression in ("zstd", "zip", *_DECODERS) else compression
     with ExitStack() as stack:
         stream = stack.enter_context(file.fs.open(file.path, compression=by_fsspec))
         if compression == "zstd":
             stream = stack.enter_context(pa.CompressedInputStream(stream, "zstd"))
+        elif compression in _DECODERS:
+            stream = io.BufferedReader(_Joined(stream, _DECODERS[compression]))
         elif compression == "zip":
             archive = stack.enter_context(zipfile.ZipFile(stream))
             stream = stack.enter_context(archive.open(_only_member(file, archive)))
@@ -59,6 +65,35 @@ def _opened(file: File, options: TextOptions) -> Iterator[Any]:
                 pa.PythonFile(stream, "r"), options.encoding, "utf-8"
             )
         yield stream
+
+
+class _Joined(io.RawIOBase):
+    """Compressed streams that lie end to end, as pbzip2 writes them, with any zeros between.
+
+    Python's own readers take a later stream that is damaged for the end of the file.
+    """
+
+    def __init__(self, stream: Any, decoder: str) -> None:
+        self._read, self._new = stream.read, pkgutil.resolve_name(decoder)
+        self._decoder: Any = None
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        text = b""
+        while not text:
+            data = self._decoder.unused_data if self._decoder else b""
+            if not self._decoder or self._decoder.eof:
+                while not (data := data.lstrip(b"\0") if self._decoder else data):
+                    if not (data := self._read(_SMALLEST_CHUNK)):
+                        return 0
+                self._decoder = self._new()
+            elif self._decoder.needs_input and not (data := self._read(_SMALLEST_CHUNK)):
+                raise EOFError("It ends inside a compressed stream")
+            text = self._decoder.decompress(data, len(buffer))
+        buffer[: len(text)] = text
+        return len(text)
 
 
 def _only_member(file: File, archive: zipfile.ZipFile) -> str:
