@@ -14,7 +14,7 @@ from dask_strata import device
 from dask_strata.errors import AsynchronousClientError
 from dask_strata.graphs.layers import Layer
 from dask_strata.graphs.memory import MEMORY_LIMIT
-from dask_strata.graphs.private_dask import chosen_scheduler, forget_thread_pools
+from dask_strata.graphs.private_dask import chosen_scheduler, forget_thread_pools, scheduler_in_task
 from dask_strata.graphs.private_distributed import plugins_of
 
 if TYPE_CHECKING:
@@ -52,7 +52,8 @@ def current_client() -> "Client | None":
 
 def compute(layer: Layer, **options: Any) -> list[Any]:
     """The results of all the tasks of `layer`. `options` go to Dask's scheduler."""
-    return list(_scheduler()(layer.graph, layer.keys, **options))
+    get = (not on_cluster() and scheduler_in_task()) or _scheduler()
+    return list(get(layer.graph, layer.keys, **options))
 
 
 def compute_here(layer: Layer) -> list[Any]:

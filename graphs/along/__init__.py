@@ -39,6 +39,7 @@ from dask_strata.graphs.along.selection import (
 from dask_strata.graphs.exact import keys_by_passes, tallies_of
 from dask_strata.graphs.io import arrays
 from dask_strata.graphs.io.arrays import Chunks
+from dask_strata.graphs.private_dask import scheduler_in_task
 from dask_strata.graphs.sketching import WeightedFeed, summary_graph
 from dask_strata.scratch import ScratchFile
 from dask_strata.sketches.exact import tiles
@@ -123,9 +124,9 @@ def _turn(function: Callable[..., Any], settings: Any, index: tuple[slice, ...],
 
 def _by_disk(array: Any, weights: Any, question: Question) -> Any:
     with closing(ScratchFile(dask.config.get("temporary-directory", None))) as file:
-        # Inside a task, Dask would start more threads than cores, each with blocks in hand.
-        options = {"scheduler": run.scheduler_here(), "num_workers": run.local_threads()}
-        return quantiles_here(array, weights, question, file).compute(**options)
+        # On a worker, Dask would start more threads than cores, each with blocks in hand.
+        get = scheduler_in_task() or partial(run.scheduler_here(), num_workers=run.local_threads())
+        return quantiles_here(array, weights, question, file).compute(scheduler=get)
 
 
 def _by_passes(array: Any, weights: Any, question: Question) -> Any:

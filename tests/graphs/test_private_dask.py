@@ -3,7 +3,7 @@
 import dask.threaded
 from dask.callbacks import Callback
 
-from dask_strata.graphs.private_dask import chosen_scheduler, keys_to_run
+from dask_strata.graphs.private_dask import chosen_scheduler, keys_to_run, scheduler_in_task
 
 
 def test_threaded_default_pool_pools_and_pools_lock():
@@ -21,3 +21,9 @@ def test_ready_and_waiting_in_a_callbacks_state():
     with Callback(start_state=lambda _, state: keys.extend(keys_to_run(state))):
         dask.threaded.get({"x": (abs, -1), "y": (abs, "x")}, "y")
     assert keys == ["x", "y"]
+
+
+def test_the_locals_of_get_async_and_execute_task():
+    assert scheduler_in_task() is None
+    get = dask.threaded.get({"x": (scheduler_in_task,)}, "x", num_workers=3)
+    assert get.keywords["pool"]._max_workers == 3

@@ -2,9 +2,11 @@
 
 import subprocess
 import sys
+import threading
 import tracemalloc
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import dask
@@ -335,6 +337,7 @@ def test_large_data_waits_on_disk_and_is_read_again_only_for_large_answers(
     monkeypatch.setattr(selection, "TILE_BYTES", (1, 2**19))
     found = ds.quantile_along(data, 0.5, 0, by=by)
     assert not reads
+    da.ones(2).rechunk(1)  # It imports distributed, which is not counted.
     tracemalloc.start()
     try:
         found = found.compute(scheduler="sync")
@@ -344,6 +347,54 @@ def test_large_data_waits_on_disk_and_is_read_again_only_for_large_answers(
     assert_array_equal(found, np.quantile(values, 0.5, 0) if by is None else values)
     assert len(reads) == 40 * n_reads
     assert by is not None or peak < values.nbytes / 2
+
+
+@pytest.mark.parametrize("plan", ["disk", "passes"])
+def test_reading_stops_when_the_computation_is_interrupted(plan):
+    reads, reading, interrupted = [], threading.Event(), threading.Event()
+
+    def read(block):
+        reads.append(1)
+        reading.set()
+        assert interrupted.wait(60)
+        return block
+
+    def interrupt():
+        assert reading.wait(60)
+        raise KeyboardInterrupt
+
+    data = da.ones((400, 3), chunks=(10, 3)).map_blocks(read, meta=np.empty((0, 0)))
+    with planned(plan), ThreadPoolExecutor(2) as pool:
+        found = ds.quantile_along(data, 0.5, 0)
+        with pytest.raises(KeyboardInterrupt):
+            dask.compute(found, dask.delayed(interrupt)(), pool=pool)
+        interrupted.set()
+    assert len(reads) < 10
+
+
+@pytest.mark.parametrize("plan", ["disk", "passes"])
+@pytest.mark.parametrize("setting", ["pool", "scheduler"])
+def test_tasks_do_not_wait_for_the_pool_that_they_fill(plan, setting):
+    class Pool(ThreadPoolExecutor):
+        def submit(self, *args):
+            assert threading.current_thread() is threading.main_thread(), "It may wait for ever."
+            return super().submit(*args)
+
+    data = da.ones((40, 3), chunks=(10, 3))
+    with planned(plan), Pool(2) as pool, dask.config.set({setting: pool}):
+        found = dask.compute(*(ds.quantile_along(data * own, 0.5, 0) for own in (2, 3)))
+    assert_array_equal(found, [[2] * 3, [3] * 3])
+
+
+@pytest.mark.parametrize("plan", ["disk", "passes"])
+def test_the_synchronous_scheduler_reads_on_the_callers_thread(plan):
+    threads = set()
+    data = da.ones((40, 3), chunks=(10, 3)).map_blocks(
+        lambda block: threads.add(threading.get_ident()) or block, meta=np.empty((0, 0))
+    )
+    with planned(plan):
+        ds.quantile_along(data, 0.5, 0).compute(scheduler="sync")
+    assert threads == {threading.get_ident()}
 
 
 @pytest.mark.parametrize("axes", [(1,), (1, 0), (2, 1)])
