@@ -181,3 +181,25 @@ def test_mistyped_storage_options_are_not_quoted():
     with pytest.raises(ds.StrataError, match="must be a mapping") as caught:
         column("in", storage_options='{"secret": "hunter2",}')
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("way", ["in/*/*.parquet", "in/**/*.parquet", "in/day=?/a.parquet"])
+def test_a_glob_follows_links_to_folders_and_not_round_their_loops(way):
+    for number, folder in enumerate(["in/day=1", "far", "in/day=3"], 1):
+        os.makedirs(folder), pd.DataFrame({"x": [number]}).to_parquet(f"{folder}/a.parquet")
+    os.symlink("../far", "in/day=2"), os.symlink("day=2", "in/current")
+    os.symlink("..", "in/day=1/up"), os.symlink("..", "in/day=3/up"), os.symlink("no", "in/a.log")
+    rows = ds.open_dataset(way).to_dask_dataframe().compute()
+    assert rows.x.tolist() == rows.day.tolist() == [1, 2, 3]
+    os.rename("far", "gone"), os.unlink("in/current")
+    with pytest.raises(FileNotFoundError, match=r"Cannot open .*day=2"):
+        ds.open_dataset(way)
+    with pytest.raises(ds.StrataError, match="must stand alone"):
+        ds.open_dataset("in/**.parquet")
+
+
+@pytest.mark.parametrize("way", ["in", "in/*/*.parquet", "in/**/*.parquet"])
+def test_a_linked_folder_that_is_gone_is_not_passed_over(way):
+    write("in/2024/a.parquet", 1), os.symlink("../unmounted", "in/2023")
+    with pytest.raises(FileNotFoundError, match=r"Cannot open .*2023"):
+        ds.open_dataset(way)

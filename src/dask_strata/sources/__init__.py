@@ -5,7 +5,8 @@
 Lists keep their order. Folders and globs are in the order of their names, with `part-2` before
 `part-10`.
 
-- A file is read once, however many paths or links reach it.
+- Folders and globs follow links, and a broken one that may have led to data is an error. A file is
+  read once, however many paths or links reach it.
 - Names that start with `_` or `.`, such as `_SUCCESS`, are ignored, as are READMEs, schemas and the
   like. Parquet files need no suffix. Any other file that a folder's format leaves out is named in a
   warning, and a folder of several formats is refused.

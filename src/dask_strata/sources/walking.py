@@ -6,6 +6,8 @@ import posixpath
 import re
 import stat
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
 from fsspec.implementations.local import LocalFileSystem
@@ -42,21 +44,55 @@ def expand(fs: Any, target: str, format: str | None, real: RealPaths) -> tuple[s
     if not glob.has_magic(bare) or fs.isfile(target):
         return posixpath.dirname(bare), {target: Seen(*size_and_time(fs, target))}
     root = posixpath.dirname(re.split(r"[*?[]", target)[0])
-    found: Found = {}
-    for match, info in _less_markers(fs, fs.glob(target, detail=True)).items():
-        if not is_hidden(match[len(root) :]):
-            if info["type"] != "file" and fs.isdir(match):
-                found |= _walk(fs, match, real)
-            else:
-                found |= _seen(fs, match, info)
-    # fsspec passes over a folder on the way that it may not read.
-    while isinstance(fs, LocalFileSystem) and glob.has_magic(bare := posixpath.dirname(bare)):
-        for folder in glob.iglob(f"{bare}/", recursive=True):
-            if not is_hidden(folder[len(root) :]) and not os.access(folder, os.R_OK | os.X_OK):
-                found |= _failed(folder, PermissionError("permission denied."))
+    if isinstance(fs, LocalFileSystem):
+        found = _glob(fs, root, target[len(root) :].strip("/").split("/"), real)
+    else:
+        found = Found()
+        for match, info in object_stores.without_markers(fs.glob(target, detail=True)).items():
+            if not is_hidden(match[len(root) :]):
+                is_folder = info["type"] != "file" and fs.isdir(match)
+                found |= _walk(fs, match, real) if is_folder else _seen(fs, match, info)
     if not found:
         raise FileNotFoundError("no file matches it.")
     return root, found
+
+
+def _glob(fs: Any, root: str, steps: list[str], real: RealPaths) -> Found:
+    """Unlike fsspec, this follows links, and reports what it cannot enter on the way."""
+    if any("**" in step and step != "**" for step in steps):
+        raise ValueError("** must stand alone between slashes, as in **/*.parquet.")
+    # Of the ways to one folder, the first has the fewest links, and then gives the most columns.
+    found, visited, ways = Found(), set(), [(0, 0, root.rstrip("/"), 0)]
+    while ways:
+        links, rank, folder, at = heappop(ways)
+        if (place := (os.path.realpath(f"{folder}/"), at)) in visited:
+            continue
+        visited.add(place)
+        if steps[at:] in ([], ["**"]):
+            found |= _walk(fs, folder, real)
+            continue
+        if is_deep := steps[at] == "**":
+            heappush(ways, (links, rank, folder, at + 1))
+        try:
+            entries = list(os.scandir(f"{folder}/"))
+        except OSError as error:
+            found |= _failed(f"{folder}/", error)
+            continue
+        for entry in entries:
+            if not fnmatchcase(entry.name, steps[at]) or is_hidden(entry.name):
+                continue
+            path, is_link = entry.path, entry.is_symlink()
+            if os.path.isdir(path) if is_link else entry.is_dir():
+                heappush(ways, (links + is_link, -path.count("="), path, at + (not is_deep)))
+            elif at == len(steps) - 1 or (is_link and _may_have_led_to_folder(path)):
+                found |= _seen(fs, path)
+    return found
+
+
+def _may_have_led_to_folder(link: str) -> bool:
+    return not os.path.exists(link) and (
+        "=" in posixpath.basename(link) or kinds.lacks_suffix(link)
+    )
 
 
 def _is_folder(fs: Any, path: str) -> bool:
@@ -72,7 +108,7 @@ def _is_folder(fs: Any, path: str) -> bool:
 def _walk(fs: Any, root: str, reals: RealPaths) -> Found:
     """The files under `root` that are not hidden, and the `kinds.MARKS`."""
     if not isinstance(fs, LocalFileSystem):
-        infos = _less_markers(fs, fs.find(root, detail=True)).items()
+        infos = object_stores.without_markers(fs.find(root, detail=True)).items()
         shown = {
             p: Seen(*size_and_time(fs, p, info))
             for p, info in infos
@@ -108,10 +144,6 @@ def _walk(fs: Any, root: str, reals: RealPaths) -> Found:
             except OSError as error:
                 found |= _failed(path, error)
     return found
-
-
-def _less_markers(fs: Any, found: object_stores.Listing) -> object_stores.Listing:
-    return found if isinstance(fs, LocalFileSystem) else object_stores.without_markers(found)
 
 
 def _hidden_mark(root: str, path: str) -> str:
