@@ -42,6 +42,7 @@ value are passed over.
 with the same separator, and then other columns do. Those never show that a mark groups thousands,
 except in a comma-separated file. What stays open is an error that names the option to set. So is a
 row with too few or too many cells, a stray quote, a second header row or a last row of totals.
+A file that starts as HTML or XML does, such as a server's error page, is refused.
 
 ## Cost
 

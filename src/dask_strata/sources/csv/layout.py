@@ -24,6 +24,7 @@ MOST_COLUMNS = 100_000
 _SEPARATORS = "\t;|,"
 _SAMPLE_BYTES, _SAMPLE_LINES, _FEWEST_ROWS, _MOST_NOTES = 2**16, 200, 20, 10_000
 _ONE_NUMBER = re.compile(rb"\s*([+-]?[\d.]+(,\d+)?|NA)?\s*")
+_MARKUP = re.compile(rb"\s*<(!doctype html|html[\s>]|\?xml\s)", re.IGNORECASE)
 
 
 class CsvLayout(NamedTuple):
@@ -79,6 +80,11 @@ def _lines(file: File, options: CsvOptions) -> tuple[int, Iterator[bytes]]:
     if b"\0" in (first := next(parts, b""))[:4]:
         raise text.not_decodable(file, options, "it starts with a zero byte")
     offset = len(codecs.BOM_UTF8) if first.startswith(codecs.BOM_UTF8) else 0
+    if options.header is not False and _MARKUP.match(first, offset):
+        raise InvalidValueError(
+            f"{file.name} is HTML or XML, and not CSV. A download may have saved an error page. "
+            "If its first line is data, set header=False."
+        )
     more = (line for part in chain([first[offset:]], parts) for line in part.splitlines(True))
     return offset + sum(map(len, islice(more, options.skiprows or 0))), more
 
