@@ -30,9 +30,11 @@ from dask_strata.sources.paths import list_files
 from dask_strata.sources.runs import PARTITION_SIZE
 
 
-def job_files(job: JobSpec, published: Mapping[str, Stamp]) -> list[File]:
+def job_files(job: JobSpec, published: Mapping[str, Stamp], *, same_reading: bool) -> list[File]:
     """The files of the sources, none of which may be the job's own output."""
-    files = data_files(job.sources, job.reader, published)
+    # A format that was just set may be meant to leave published files out.
+    earlier = published if same_reading or not job.reader.get("format") else {}
+    files = data_files(job.sources, job.reader, earlier)
     for file in files:
         if isinstance(file.problem, FileAccessError):
             # Published files that are merely out of sight must not pass for deleted.

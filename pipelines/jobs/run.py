@@ -81,7 +81,7 @@ class Run:
         same = self.same_reading and self.state.ignored == self.job.stages.drift.ignored
         #: The stored batches and merges that can stand.
         self.usable = output.batch_names().intersection(self.state.stored) if same else set()
-        listed = reading.job_files(self.job, self.state.files)
+        listed = reading.job_files(self.job, self.state.files, same_reading=self.same_reading)
         self.keeper = Keeper(request, self.state, listed, output.started)
         self._plan()
         self.record = new_record(request, output, listed, self.plan)

@@ -170,6 +170,8 @@ class DriftStage(WrittenLimits):
       that is published as numbers clashes too. The command gives the reader's message, and
       `run_job` logs it at the level INFO. With a window, a new file outside the dated folders is
       `undated`. None of these three kinds can be accepted.
+    - New files named `.jsonl`, `.json` or `.txt` beside Parquet or CSV files are not held, but left
+      out with a warning, as by `open_dataset`. To read those instead, set `format` under `reader`.
     - A bad rewrite of a published file is held, as is a link that breaks, and the old rows leave.
     - A written limit that only several files together exceed holds them all.
     - The run is refused, as with `refuse`, if no file would be left, for `lost_rows`, and if a

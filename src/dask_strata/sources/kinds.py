@@ -111,17 +111,21 @@ def may_be_json_rows(path: str) -> bool:
     return _name(path).endswith(".json") and not _JSON_NOTE.fullmatch(_name(path))
 
 
-def json_lines_among(paths: Iterable[str], unknown: Collection[str], *, asked: bool) -> list[str]:
+def json_lines_among(
+    paths: Iterable[str], unknown: Collection[str], known: Collection[str], *, asked: bool
+) -> list[str]:
     """The JSON Lines of a folder that holds no other format, or in which they were `asked` for.
 
     A `.json` file is often a note on the data, so it counts only where nothing else may be meant.
-    `unknown` are the files that may be data, though their names tell no format.
+    `unknown` are the files that may be data, though their names tell no format, and `known` are
+    those that were read as data before.
     """
     found = {
         path: _suffix(path) == "json"
         for path in paths
         if _suffix(path) in _JSON and not _JSON_NOTE.fullmatch(_COMPRESSED.sub("", _name(path)))
     }
+    asked = asked or any(map(found.get, known))
     if asked or (all(found.values()) and all(_suffix(path) == "json" for path in unknown)):
         return list(found)
     return [path for path, may_be_note in found.items() if not may_be_note]

@@ -13,7 +13,7 @@ import re
 import socket
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -251,14 +251,25 @@ def _data_among(
     by_format: dict[str, list[str]] = defaultdict(list)
     for path, own in owns.items():
         by_format["parquet" if own == "delta" and format is None else own].append(path)
+    known = {
+        p for p, seen in found.items() if earlier and not seen.problem and name_of(fs, p) in earlier
+    }
     if format is None and (others or len(by_format) > 1):
-        _take_strays(fs, found, by_format, given, earlier)
-    bad = {path: whole.get(path, "") for path, seen in found.items() if seen.problem}
-    unknown = [path for path in by_format.pop("", []) if path not in bad]
+        _take_strays(fs, found, by_format, given, known)
+    unknown = [path for path in by_format.pop("", []) if not found[path].problem]
     may_be_lines = format == "jsonl" or not (format or by_format)
-    if may_be_lines and (lines := kinds.json_lines_among(others, unknown, asked=bool(format))):
+    if may_be_lines and (
+        lines := kinds.json_lines_among(others, unknown, known, asked=bool(format))
+    ):
         by_format["jsonl"], taken = lines, set(lines)
         others, unknown = ([path for path in own if path not in taken] for own in (others, unknown))
+        if format is None and known:
+            _take_strays(fs, found, by_format, given, known)
+    bad = {path: whole.get(path, "") for path, seen in found.items() if seen.problem}
+    if format and format in by_format and not known.isdisjoint(unknown):
+        # One file that is named like the format must not oust those that were read as it.
+        taken, unknown = {*by_format[format], *unknown}, []
+        by_format[format] = [path for path in found if path in taken]
     format = format or next(iter(by_format), None)
     chosen = by_format.get(format or "", [] if format == "delta" else unknown)
     if not chosen and not bad:
@@ -277,11 +288,11 @@ def _data_among(
 
 
 def _take_strays(
-    fs: Any, found: Found, by_format: dict[str, list[str]], given: str, earlier: Container[str]
+    fs: Any, found: Found, by_format: dict[str, list[str]], given: str, known: Collection[str]
 ) -> None:
-    """Leave one format. Files whose names tell none win only if they are `earlier` ones."""
+    """Leave one format. Files whose names tell none win only if they are `known` from earlier."""
     formats = {path: own for own, paths in by_format.items() for path in paths}
-    votes = Counter(formats.get(p, "") for p in found if earlier and name_of(fs, p) in earlier)
+    votes = Counter(formats.get(path, "") for path in sorted(known))
     votes = votes or Counter(filter(None, formats.values()))
     winner = max(votes, key=lambda own: (votes[own], own == "parquet"), default="")
     for own in by_format.keys() - {winner, ""}:

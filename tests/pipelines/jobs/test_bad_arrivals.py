@@ -36,7 +36,6 @@ def denied(monkeypatch):
         return scandir(path)
 
     monkeypatch.setattr(os, "scandir", guarded)
-    monkeypatch.setattr(os, "access", lambda path, mode: not is_denied(path))
     return folders
 
 
@@ -146,3 +145,70 @@ def test_text_that_is_replaced_on_a_store_during_a_run_waits_for_the_next(server
     monkeypatch.setattr(binning, "write_codes", write_codes)
     assert ds.run_job(own)["held"] == []
     assert table("out/current/codes").id.tolist() == [*day(0, 40).id, *day(2, 40).id]
+
+
+def write_text(name, number, format):
+    frame, path = day(number, 40), Path("events", name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lines = frame.to_json(orient="records", lines=True)
+    path.write_text(frame.to_csv(index=False) if format == "csv" else lines)
+    return path
+
+
+@pytest.mark.filterwarnings("ignore:Left out of")
+@pytest.mark.parametrize(
+    ("old", "new", "reader", "rows", "is_held"),
+    [
+        (("json", "jsonl"), ("txt", "csv"), {}, 120, False),
+        (("json", "jsonl"), ("jsonl", "jsonl"), {}, 160, False),
+        (("txt", "csv"), ("jsonl", "jsonl"), {}, 120, True),
+        (("txt", "csv"), ("csv", "csv"), {"format": "csv"}, 160, False),
+        (("txt", "jsonl"), ("jsonl", "jsonl"), {"format": "jsonl"}, 160, False),
+    ],
+)
+def test_a_file_of_another_suffix_ousts_no_published_file(old, new, reader, rows, is_held):
+    def write(number, kind):
+        return write_text(f"{number}.{kind[0]}", number, kind[1])
+
+    own = {"sources": "events", "output": "out", "reader": reader}
+    own["stages"] = {"drift": {"action": "quarantine"}}
+    write(0, old), write(1, old), ds.run_job(own)
+    stray, _ = write(2, new), write(3, old)
+    record = ds.run_job(own)
+    assert (record["rows"], record["inputs"]["deleted"]) == (rows, [])
+    assert list(held(record)) == [str(stray)] * is_held
+
+
+@pytest.mark.filterwarnings("ignore:Left out of")
+def test_a_format_that_is_set_later_leaves_published_files_out():
+    own = {"sources": "events", "output": "out"}
+    write_text("0.txt", 0, "csv"), ds.run_job(own), write_text("1.jsonl", 1, "jsonl")
+    record = ds.run_job(own | {"reader": {"format": "jsonl"}})
+    assert (record["rows"], record["inputs"]["deleted"]) == (40, [os.path.abspath("events/0.txt")])
+
+
+def test_broken_links_have_no_say_in_the_format():
+    own = {"sources": "events", "output": "out", "stages": {"drift": {"action": "quarantine"}}}
+    write_text("0.csv", 0, "csv").rename("far.csv"), os.symlink("../far.csv", "events/0.csv")
+    Path("events/README.md").touch(), ds.run_job(own)
+    os.unlink("far.csv"), write_text("1.csv", 1, "csv")
+    assert held(ds.run_job(own)) == {"events/0.csv": "unreadable"}
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        "<html>\r\n<body>502</body>\r\n</html>\r\n",
+        "\n<!DOCTYPE html><title>502</title>",
+        '<?xml version="1.0"?>\n<Error><Code>AccessDenied</Code></Error>',
+    ],
+)
+def test_an_error_page_is_unreadable_though_files_may_share_no_column(page):
+    own = {"sources": "events", "output": "out"}
+    write_text("a.csv", 0, "csv"), Path("events/b.csv").write_text("<DATE>,<OPEN>\n1,2\n")
+    Path("events/c.csv").write_text(page)
+    with pytest.raises(ds.StrataError, match=r"c\.csv is HTML or XML"):
+        ds.run_job(own)
+    record = ds.run_job(own | {"stages": {"drift": {"action": "quarantine"}}})
+    assert (held(record), record["rows"]) == ({"events/c.csv": "unreadable"}, 41)
+    assert list(ds.open_dataset("events/c.csv", header=False).columns) == ["column0"]
