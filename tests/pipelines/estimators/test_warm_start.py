@@ -153,6 +153,17 @@ def test_a_small_sample_leaves_the_borders_between_old_classes_alone():
     assert np.mean(model.predict(test) == before) > 0.93
 
 
+@pytest.mark.parametrize(("share", "is_rehearsed"), [(0.03, False), (0.5, True)])
+def test_a_class_with_few_rows_gets_made_up_ones_unless_it_was_always_rare(share, is_rehearsed):
+    x = np.linspace(0, 1, 1000)
+    rows = pd.DataFrame({"x": x, "label": x < share})
+    model = learner(n_shards=1, max_epochs=4, random_state=0).fit(rows, "label")
+    later = pd.concat([rows[x < share][::2][:12], rows[x >= share].sample(388, random_state=0)])
+    with dask.config.set({"strata.batch_size": 40}):
+        model.set_params(max_epochs=1).fit(later, "label", validation=0)
+    assert (model.history_["steps"] > 10) == is_rehearsed
+
+
 @pytest.mark.slow
 def test_no_vote_is_taken_among_rows_that_lack_a_class():
     points = np.random.default_rng(0).random((1600, 2))

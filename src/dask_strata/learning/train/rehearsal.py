@@ -31,8 +31,9 @@ _DRAWN, _MOST_ROWS, _FEWEST_ROWS, _MOST_BYTES = 6, 2**15, 2**10, 2**22
 _MOST_WORK, _WORK_A_SECOND = 2e10, 1e9
 #: With fewer rows than this, a class is not rehearsed.
 _ROWS_A_CLASS = 8
-#: A class is rehearsed as far as its real rows fall short of this share of an even split.
-_SCARCE = 0.1
+#: A class is rehearsed as far as its real rows fall short of this share of an even split, and of
+#: this share of what the earlier model gives it. Otherwise one that was always rare would swell.
+_SCARCE, _FALLEN = 0.1, 0.4
 #: No class gets more than so many times an even split of the made-up rows.
 _MOST_SHARES = 5
 #: The share of a made-up row's values that real rows have.
@@ -62,8 +63,7 @@ class Rehearsal:
             return
         real = first_bucket(rows, shape)
         counts = _class_counts(real, shape, group)
-        needs = (1 - counts / max(_SCARCE * counts.mean(), 1e-9)).clip(0) * (start.origins >= 0)
-        if not needs.any():
+        if not _needs(counts, 1.0)[start.origins >= 0].any():
             return
         is_narrow = len(shape.knots) + len(shape.n_codes) <= _FEW_COLUMNS
         is_narrow &= not (shape.n_sparse or shape.vectors)
@@ -71,7 +71,8 @@ class Rehearsal:
         made = replace(Rows.none(shape), labels=np.zeros(0, np.int32))
         if sum(rows.sizes):
             rng = np.random.default_rng([seed, group.rank, 0x4EA5])
-            made = _made_up(real, sum(rows.sizes), needs, judges, start, group.device, rng, seconds)
+            n_rows = sum(rows.sizes)
+            made = _made_up(real, n_rows, counts, judges, start, group.device, rng, seconds)
         self.unseen = start.absent & (_class_counts(made, shape, group) < _ROWS_A_CLASS)
         kept, n = np.flatnonzero(~self.unseen[made.labels]), len(rows.sizes)
         self._made = [made.take(kept[i::n]) for i in range(n)]
@@ -93,10 +94,16 @@ def _class_counts(rows: Rows, shape: Shape, group: Group) -> NDArray[np.float32]
     return counts.cpu().numpy()
 
 
+def _needs(counts: NDArray[np.float32], shares: NDArray[np.float64] | float) -> NDArray[Any]:
+    """From 0 to 1, how short of rows each class is, if those `shares` of all rows are usual."""
+    enough = np.minimum(_SCARCE * counts.mean(), _FALLEN * shares * counts.sum())
+    return np.asarray(1 - counts / np.maximum(enough, 1e-9)).clip(0)
+
+
 def _made_up(
     real: Rows,
     n_rows: int,
-    needs: NDArray[np.float32],
+    counts: NDArray[np.float32],
     judges: Rows,
     start: WarmStart,
     device: torch.device,
@@ -115,12 +122,15 @@ def _made_up(
         min(_MOST_WORK, _WORK_A_SECOND * seconds) / work / _DRAWN,
     )
     drawn = _random_rows(real, network.shape, max(1, int(_DRAWN * n_kept)), rng)
-    answers, chances = (own[:, 0] for own in scorer.top_k(drawn, 1))
+    best, sureness = scorer.top_k(drawn, 1)
+    answers, chances = best[:, 0], sureness[:, 0]
     order = np.lexsort((-chances, answers))
     places = np.arange(len(order)) - np.searchsorted(answers[order], answers[order])
     numbers = np.empty(n_classes, np.int32)
     numbers[start.origins[start.origins >= 0]] = np.flatnonzero(start.origins >= 0)
-    quotas = n_kept * needs[numbers] / max(needs.sum(), n_classes / _MOST_SHARES)
+    shares = np.bincount(numbers[answers], minlength=len(counts)) / len(answers)
+    needs = _needs(counts, shares)[numbers]
+    quotas = n_kept * needs / max(needs.sum(), n_classes / _MOST_SHARES)
     kept = rng.permutation(order[places < quotas[answers[order]]])
     made = replace(drawn.take(kept), labels=numbers[answers[kept]])
     if len(judges) > _REACH:
