@@ -1,13 +1,16 @@
 """The lesson of an earlier model."""
 
 import numpy as np
+import pytest
 import torch
-from learning.ranks import CPU, build, mixed
+from learning.ranks import CPU, build, fit, mixed, stripes
 from torch.nn import functional
 
 from dask_strata.learning.data.batches import as_batch
+from dask_strata.learning.model.snapshot import Snapshot
 from dask_strata.learning.model.warm import WarmStart
 from dask_strata.learning.train import teacher
+from dask_strata.learning.train.contracts import Hooks, TrainingPlan
 
 
 def test_the_pull_is_the_gradient_of_a_softened_cross_entropy_on_the_rows_it_gets_right():
@@ -31,3 +34,28 @@ def test_the_pull_is_the_gradient_of_a_softened_cross_entropy_on_the_rows_it_get
     assert 5 < trusted.sum() < 40
     found = teacher.Teacher(network, start, 0).pull(embeddings.detach(), batch)
     torch.testing.assert_close(found, embeddings.grad, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_members_keep_their_teachers_as_ranks_are_lost_and_come_back(monkeypatch):
+    shape, rows = stripes(200, 3)
+    earlier, _ = fit(shape, rows, TrainingPlan(max_epochs=6), 3)
+    start = WarmStart(earlier, np.arange(0), np.arange(3, dtype=np.int32), np.zeros(3, bool))
+    likeness, pull = [], teacher.Teacher.pull
+
+    def watched(self, embeddings, batch):
+        taught = self._network.embed(self._body, batch)
+        likeness.append(functional.cosine_similarity(embeddings, taught).mean())
+        return pull(self, embeddings, batch)
+
+    monkeypatch.setattr(teacher.Teacher, "pull", watched)
+    saved = None
+    for epochs, size in enumerate([3, 2, 3, 3], 1):
+        pieces, plan = {}, TrainingPlan(max_epochs=epochs, checkpoint_seconds=0)
+
+        def hooks(rank, pieces=pieces):
+            return Hooks(checkpoint=lambda piece: pieces.update({rank: piece}))
+
+        fit(shape, rows, plan, size, hooks=hooks, warm=start, resume=saved)
+        saved = Snapshot.join([pieces[rank] for rank in range(size)])
+    assert min(likeness) > 0.9

@@ -155,11 +155,13 @@ class _TrainingLoop:
         self._blending = Blending(self._network, rows, validation, group, wanted=plan.neighbours)
         self._budget = Budget()
         self._steps, self._schedule, self._history = 0, Schedule(self._most_steps), History()
+        # For each rank, the member of an earlier model that its weights descend from.
+        self._lineage = [rank if self._recipe.ensemble else 0 for rank in range(group.size)]
         if resume:
             self._resume(resume)
         restraint = None
         if warm and rehearsal:
-            member = group.rank if self._recipe.ensemble else 0
+            member = self._lineage[group.rank]
             teacher = Teacher(trained, warm, member) if self._recipe.taught else None
             restraint = Restraint(warm.origins < 0, rehearsal.unseen, teacher)
             if not resume:
@@ -289,6 +291,7 @@ class _TrainingLoop:
             "most_steps": self._most_steps,
             "history": asdict(self._history),
             "seconds": self._time.elapsed,
+            "lineage": self._lineage,
         }
         meta = {**self._network.pack(), "step": self._steps, TRAINING: training}
         self._hooks.checkpoint(self._state.checkpoint(meta))
@@ -299,7 +302,10 @@ class _TrainingLoop:
         self._steps = checkpoint.meta["step"]
         self._history = History(**deepcopy(saved["history"]))
         self._time.elapsed += saved["seconds"]
-        if checkpoint.meta["architecture"]["members"] != self._network.architecture.members:
+        members = checkpoint.meta["architecture"]["members"]
+        if lineage := saved.get("lineage"):
+            self._lineage = [lineage[rank % members] for rank in range(self._group.size)]
+        if members != self._network.architecture.members:
             # The best model so far had other members, and cannot be kept or compared.
             self._history.best_miss, self._history.since_best = None, 0
         self._state.restore(checkpoint, has_best=self._history.best_miss is not None)
