@@ -280,12 +280,15 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         terms of a text are not, and a number beyond the first fit's range counts as its end. So a
         numeric column that was constant or empty stays unused.
 
-        To remember what the new rows lack, each worker rank makes up rows, has the earlier model
-        label them, and trains on those too, unless a real row beside them shows the label to be
-        wrong. They count in `epochs` and in the training figures. A class that gets none is left
-        out of the loss, as are all absent classes of a model with over 32,768 or so. Rows that the
-        earlier model kept are dropped, and `neighbours` keeps new ones only if they cover every
-        class. A regressor makes up no rows, so it relies on a sample of the old ones.
+        With up to 1,024 classes, the network also learns the earlier model's probabilities, on the
+        rows that it got right. For classes that the rows lack, or that have become scarce, each
+        worker rank makes up rows, has the earlier model label them, and trains on those too. They
+        count in `epochs` and in the training figures. An absent class that gets none is left out
+        of the loss, as are all those of a model with over 32,768 or so. So an old class goes on
+        being predicted even if it was renamed, merged or has truly become rare: fit afresh then.
+
+        Rows that the earlier model kept are dropped, and `neighbours` keeps new ones only if they
+        cover every class. A regressor relies on the sample of old rows alone.
 
         Resuming
         --------
