@@ -3,14 +3,14 @@
 import asyncio
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
-from importlib import metadata
+from itertools import chain
 from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from dask_strata import __version__
-from dask_strata.extras import install_command, pip_install
+from dask_strata.extras import install_command, pip_install, requirements_of
 from dask_strata.graphs.probing import make_probe
 from dask_strata.graphs.run import device_setting
 from dask_strata.pipelines.cli.common import Result, table_lines
@@ -62,12 +62,9 @@ def doctor(session: Session) -> Result:
 
 def requirements() -> dict[str, list[Requirement]]:
     """What the core (under "") and each extra need, from the package's own metadata."""
-    needs: dict[str, list[Requirement]] = {extra: [] for extra in ("", *EXTRAS)}
-    for need in map(Requirement, metadata.requires(US) or ()):
+    needs = {extra: list(requirements_of(extra)) for extra in ("", *EXTRAS)}
+    for need in chain.from_iterable(needs.values()):
         need.name = canonicalize_name(need.name)
-        for extra in needs:
-            if need.marker.evaluate({"extra": extra}) if need.marker else not extra:
-                needs[extra].append(need)
     return needs
 
 

@@ -5,9 +5,12 @@ import sys
 from collections.abc import Iterator
 from importlib import import_module, metadata
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dask_strata.errors import MissingExtraError
+
+if TYPE_CHECKING:
+    from packaging.requirements import Requirement
 
 PACKAGE = "dask-strata"
 EXTRA_OF_MODULE = {
@@ -48,14 +51,21 @@ def install_command(extra: str, *, here: bool = True) -> str:
         return f"{pip_install(f'.[{extra}]', here=here)} in the clone"
 
 
-def _needs(extra: str) -> Iterator[str]:
+def requirements_of(extra: str) -> "Iterator[Requirement]":
+    """What an extra adds on this platform, by the package's own metadata. The core's name is ""."""
     from packaging.requirements import Requirement
 
     for need in map(Requirement, metadata.requires(PACKAGE) or ()):
         marker, need.marker = need.marker, None
-        if marker and marker.evaluate({"extra": extra}):
-            inner = sorted(need.extras) if need.name == PACKAGE else None
-            yield from [str(need)] if inner is None else chain.from_iterable(map(_needs, inner))
+        owners = (own for own in ("", extra) if not marker or marker.evaluate({"extra": own}))
+        if next(owners, None) == extra:
+            yield need
+
+
+def _needs(extra: str) -> Iterator[str]:
+    for need in requirements_of(extra):
+        inner = sorted(need.extras) if need.name == PACKAGE else None
+        yield from [str(need)] if inner is None else chain.from_iterable(map(_needs, inner))
 
 
 def require(module: str) -> Any:
