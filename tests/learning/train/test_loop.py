@@ -11,6 +11,7 @@ from dask_strata.errors import StrataError
 from dask_strata.learning.data.rows import MISSING_RANK, Shape
 from dask_strata.learning.model.scoring import Scorer
 from dask_strata.learning.model.snapshot import Snapshot
+from dask_strata.learning.nn.metrics import MetricCounts, Scores
 from dask_strata.learning.train import timekeeper
 from dask_strata.learning.train.contracts import Hooks, TrainingPlan
 from dask_strata.learning.train.history import History
@@ -220,6 +221,24 @@ def test_noise_is_a_high_loss_near_the_training_loss(loss, skill, is_noise):
     best, last = {"step": 5, "loss": loss}, {"step": 9, "loss": 0.01}
     best |= {"validation_log_loss": 0.5, "validation_skill": skill} if skill else {}
     assert History([best, last], best_step=5).is_noisy() is is_noise
+
+
+@pytest.mark.parametrize(
+    ("n_rows", "best", "latest", "is_kept"),
+    [(800, 12, 18, True), (800, 12, 30, False), (80_000, 1200, 1800, False), (80, 12, 18, False)],
+)
+def test_the_latest_weights_win_within_the_luck_of_a_few_clean_rows(n_rows, best, latest, is_kept):
+    history, labels = History(), torch.arange(n_rows) % 2
+    for step, n_wrong in enumerate([best, latest]):
+        said = torch.where(torch.arange(n_rows) < n_wrong, 1 - labels, labels)
+        scores = Scores.none(n_rows, 2, "cpu").including(
+            5 * torch.eye(2)[said], labels, torch.eye(2), 0
+        )
+        counts = MetricCounts(2, np.zeros(0, int), "cpu")
+        counts.add(scores, labels, torch.ones(n_rows))
+        history.add_steps(1, 0.1, 0.9, 0.01)
+        history.add_record(step, step, step, counts)
+    assert history.prefers_latest() is is_kept
 
 
 @pytest.mark.slow

@@ -93,10 +93,12 @@ class MetricCounts:
         self._by_class = torch.zeros(3, len(self._names), dtype=torch.float64, device=device)
         self._occurs = torch.zeros(len(self._names), dtype=torch.bool, device=device)
         self._sums = self._by_class.new_zeros(3)
+        self.n_rows = 0
 
     def add(self, scores: Scores, labels: Tensor, weights: Tensor) -> None:
         """Count rows, given their best five over all classes."""
         weights, predicted = weights.double(), scores.classes[:, 0]
+        self.n_rows += len(labels)
         self._by_class[0].index_add_(0, labels, weights)
         self._by_class[1].index_add_(0, predicted, weights)
         self._by_class[2].index_add_(0, labels, weights * (labels == predicted))

@@ -22,6 +22,8 @@ _PATIENT_STEPS = 100
 _NEAR, _NOISY_SKILL = 0.6, 0.8
 #: A few hundred errors cannot tell squared misses apart that differ by less.
 _AS_GOOD = 1.05
+#: Where the labels are clean, the best of many validations is best by the luck of so many rows.
+_LUCKY_ROWS = 10
 
 
 @dataclass
@@ -78,7 +80,10 @@ class History:
         if self.best_miss is None or miss < self.best_miss * (1 - 1e-3) - 1e-6:
             self.best_miss, self.best_step, self.since_best = miss, step, 0
         # A regressor is calibrated by its best validation, so it must be that model.
-        self.near_best = isinstance(counts, MetricCounts) and miss <= _AS_GOOD * self.best_miss
+        if isinstance(counts, MetricCounts):
+            is_clean = self.validation["skill"] >= _NOISY_SKILL
+            luck = _LUCKY_ROWS / counts.n_rows if is_clean else 0.0
+            self.near_best = miss <= max(_AS_GOOD * self.best_miss, self.best_miss + luck)
         return self.since_best == 0
 
     def has_stalled(self) -> bool:
