@@ -284,8 +284,12 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         rows that it got right. For classes that the rows lack, or that have become scarce, each
         worker rank makes up rows, has the earlier model label them, and trains on those too. They
         count in `epochs` and in the training figures. An absent class that gets none is left out
-        of the loss, as are all those of a model with over 32,768 or so. So an old class goes on
-        being predicted even if it was renamed, merged or has truly become rare: fit afresh then.
+        of the loss, as are all those of a model with over 32,768 or so. So a class that has truly
+        become rare is predicted too often.
+
+        In a smaller model, a class counts as renamed or merged, and fades, if the earlier model is
+        sure of it for most of the rows that it gives it, at least 8, and they have other labels. A
+        new class that looks just like an absent one does that too, unless you add some old rows.
 
         Rows that the earlier model kept are dropped, and `neighbours` keeps new ones only if they
         cover every class. A regressor relies on the sample of old rows alone.

@@ -68,6 +68,11 @@ def test_a_loaded_ensemble_goes_on_with_other_shards(stored, n_shards, shared, m
     assert len(model.classes_) == 7
 
 
+def test_a_rank_may_have_no_rows(stored):
+    model = ds.ShardedClassifier.load(stored).set_params(n_shards=3, max_epochs=1)
+    assert model.fit(blobs([1], 2, 1), "label").score(blobs(OLD, 500, 2), "label") > 0.8
+
+
 @pytest.mark.slow
 def test_on_workers_and_into_the_folder_that_holds_the_earlier_model(client, tmp_path):
     model = learner(checkpoint_dir=tmp_path).fit(blobs(OLD, 900, 0), "label")
@@ -139,6 +144,18 @@ def test_a_change_among_the_old_classes_is_learnt():
     model = learner(random_state=0).fit(blobs(OLD, 900, 0), "label")
     model.fit(swapped(blobs(OLD, 400, 1)), "label")
     assert model.score(swapped(blobs([0, 2], 300, 2)), "label") > 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "n_shards"), [("z", 1), ("c", 2)])
+def test_a_class_that_was_renamed_or_merged_gives_way(name, n_shards):
+    def renamed(rows):
+        return rows.assign(label=rows["label"].replace({"a": name}))
+
+    model = learner(random_state=0, n_shards=n_shards).fit(blobs(OLD, 900, 0, "vector"), "label")
+    model.fit(renamed(blobs(OLD[:-1], 400, 1, "vector")), "label")
+    assert model.score(renamed(blobs([0], 200, 2, "vector")), "label") > 0.9
+    assert model.score(blobs(OLD[-1:], 200, 3, "vector"), "label") > 0.8
 
 
 @pytest.mark.slow

@@ -4,7 +4,8 @@ A model keeps no training rows, and a class that the new rows lack, or nearly, w
 within a few steps. So each worker rank draws rows at random, has the earlier model label them, and
 trains on the surest of each such class. A class with no rows of any kind is left out of the loss.
 Other classes get none, since made-up rows would also claim the places that a new class should take.
-Real rows have the last word: no made-up row repeats an answer where they show it to be wrong.
+Real rows have the last word: no made-up row repeats an answer where they show it to be wrong, and a
+class whose own rows now have another label is left to fade.
 """
 
 import math
@@ -42,6 +43,9 @@ _REAL = 0.7
 _JUDGES, _REACH = 2048, 4
 #: Among more columns, or with vectors or sparse features, made-up rows lie far from all real ones.
 _FEW_COLUMNS = 32
+#: An answer is sure from this probability. For a row of a new class, which the earlier model may
+#: well mistake, it must also reach this quantile of the right answers.
+_SURE, _SURE_QUANTILE = 0.9, 0.1
 
 
 class Rehearsal:
@@ -62,19 +66,21 @@ class Rehearsal:
         if shape.bin_means or not start.is_small:
             return
         real = first_bucket(rows, shape)
-        counts = _class_counts(real, shape, group)
+        counts = _class_counts(real.labels, shape, group)
         if not _needs(counts, 1.0)[start.origins >= 0].any():
             return
         is_narrow = len(shape.knots) + len(shape.n_codes) <= _FEW_COLUMNS
         is_narrow &= not (shape.n_sparse or shape.vectors)
         judges = pooled_sample(real, group, _JUDGES) if is_narrow else Rows.none(shape)
+        earlier = _Earlier(start, group.device)
+        rng = np.random.default_rng([seed, group.rank, 0x4EA5])
+        gone = _relabelled(real.take(rng.permutation(len(real))[:_JUDGES]), earlier, shape, group)
         made = replace(Rows.none(shape), labels=np.zeros(0, np.int32))
-        if sum(rows.sizes):
-            rng = np.random.default_rng([seed, group.rank, 0x4EA5])
-            n_rows = sum(rows.sizes)
-            made = _made_up(real, n_rows, counts, judges, start, group.device, rng, seconds)
-        self.unseen = start.absent & (_class_counts(made, shape, group) < _ROWS_A_CLASS)
-        kept, n = np.flatnonzero(~self.unseen[made.labels]), len(rows.sizes)
+        if n_rows := sum(rows.sizes):
+            made = _made_up(real, n_rows, counts, judges, earlier, rng, seconds)
+        is_short = _class_counts(made.labels, shape, group) < _ROWS_A_CLASS
+        self.unseen = start.absent & is_short & ~gone
+        kept, n = np.flatnonzero(~(self.unseen | gone)[made.labels]), len(rows.sizes)
         self._made = [made.take(kept[i::n]) for i in range(n)]
 
     @property
@@ -87,9 +93,36 @@ class Rehearsal:
         return Rows.concat([own, self._made[bucket]]) if self._made else own
 
 
-def _class_counts(rows: Rows, shape: Shape, group: Group) -> NDArray[np.float32]:
-    """How many rows all ranks have of each class."""
-    own = np.bincount([] if rows.labels is None else rows.labels, minlength=shape.n_classes)
+class _Earlier:
+    """The earlier model, answering with the new numbers of its classes."""
+
+    def __init__(self, start: WarmStart, device: torch.device) -> None:
+        self.network = Network.unpack(start.snapshot.meta, torch.device("cpu"))
+        self._scorer = Scorer(start.snapshot, device)
+        self._numbers = np.empty(self.network.shape.n_classes, np.int32)
+        self.knows = start.origins >= 0
+        self._numbers[start.origins[self.knows]] = np.flatnonzero(self.knows)
+
+    def answers(self, rows: Rows) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+        """Each row's best class, and its probability."""
+        best, chances = self._scorer.top_k(_as_known(rows, self.network.shape), 1)
+        return self._numbers[best[:, 0]], chances[:, 0]
+
+
+def _relabelled(real: Rows, earlier: _Earlier, shape: Shape, group: Group) -> NDArray[np.bool_]:
+    """Whether each class was renamed or merged: most answers that name it are sure, and wrong."""
+    said, chances = earlier.answers(real)
+    labels = said if real.labels is None else real.labels
+    is_right = said == labels
+    usual = np.quantile(chances[is_right], _SURE_QUANTILE) if is_right.any() else _SURE
+    is_sure = (chances >= _SURE) & (earlier.knows[labels] | (chances >= usual))
+    wrong, given = (_class_counts(own, shape, group) for own in (said[is_sure & ~is_right], said))
+    return (wrong >= max(_ROWS_A_CLASS, _SCARCE * given.mean())) & (2 * wrong > given)
+
+
+def _class_counts(labels: NDArray[Any] | None, shape: Shape, group: Group) -> NDArray[np.float32]:
+    """How many of all ranks' labels each class has."""
+    own = np.bincount([] if labels is None else labels, minlength=shape.n_classes)
     group.add_up(counts := torch.tensor(own, dtype=torch.float32, device=group.device))
     return counts.cpu().numpy()
 
@@ -105,14 +138,11 @@ def _made_up(
     n_rows: int,
     counts: NDArray[np.float32],
     judges: Rows,
-    start: WarmStart,
-    device: torch.device,
+    earlier: _Earlier,
     rng: np.random.Generator,
     seconds: float,
 ) -> Rows:
-    network = Network.unpack(start.snapshot.meta, torch.device("cpu"))
-    scorer = Scorer(start.snapshot, device)
-    n_classes = network.shape.n_classes
+    network, n_classes = earlier.network, earlier.network.shape.n_classes
     matrices = (size for name, size in network.sizes.items() if name.endswith("matrix"))
     work = sum(map(math.prod, matrices)) + n_classes * network.width
     n_kept = min(
@@ -122,19 +152,16 @@ def _made_up(
         min(_MOST_WORK, _WORK_A_SECOND * seconds) / work / _DRAWN,
     )
     drawn = _random_rows(real, network.shape, max(1, int(_DRAWN * n_kept)), rng)
-    best, sureness = scorer.top_k(drawn, 1)
-    answers, chances = best[:, 0], sureness[:, 0]
+    answers, chances = earlier.answers(drawn)
     order = np.lexsort((-chances, answers))
     places = np.arange(len(order)) - np.searchsorted(answers[order], answers[order])
-    numbers = np.empty(n_classes, np.int32)
-    numbers[start.origins[start.origins >= 0]] = np.flatnonzero(start.origins >= 0)
-    shares = np.bincount(numbers[answers], minlength=len(counts)) / len(answers)
-    needs = _needs(counts, shares)[numbers]
+    shares = np.bincount(answers, minlength=len(counts)) / len(answers)
+    needs = _needs(counts, shares) * earlier.knows
     quotas = n_kept * needs / max(needs.sum(), n_classes / _MOST_SHARES)
     kept = rng.permutation(order[places < quotas[answers[order]]])
-    made = replace(drawn.take(kept), labels=numbers[answers[kept]])
+    made = replace(drawn.take(kept), labels=answers[kept])
     if len(judges) > _REACH:
-        said = numbers[scorer.top_k(_as_known(judges, network.shape), 1)[0][:, 0]]
+        said, _ = earlier.answers(judges)
         made = made.take(np.flatnonzero(~_overruled(made, judges, said)))
     if real.weights is None:
         return made
