@@ -121,9 +121,9 @@ def run(place, window):
     }
     job_files, listing = reading.job_files, []
 
-    def listed(*arguments):
+    def listed(*arguments, **options):
         started = time.process_time()
-        files = job_files(*arguments)
+        files = job_files(*arguments, **options)
         listing.append(time.process_time() - started)
         return files
 

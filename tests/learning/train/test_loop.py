@@ -133,7 +133,7 @@ def test_it_stops_early_and_keeps_the_best_model():
     kept = Scorer(model).tally(held_out).metrics()["log_loss"]
     losses = [record["validation_log_loss"] for record in outcome.history]
     assert pytest.approx(kept, rel=1e-4) in losses[:-1]
-    assert accuracy(model, held_out) > outcome.history[-1]["validation_accuracy"]
+    assert kept < 0.85 * losses[-1]
     assert outcome.history[-1]["learning_rate"] < outcome.history[1]["learning_rate"] / 10
 
 

@@ -14,7 +14,7 @@ def test_the_sample_is_seeded_spread_and_read_from_few_files(monkeypatch, filter
     frames = [pd.read_parquet(deliver(number, rows=400)) for number in range(41)]
     frames = [frame[frame.x > 0] if filters else frame for frame in frames]
     spec = read_job(job(last=None) | {"reader": {"filters": filters} if filters else {}})
-    *old, new = files = reading.job_files(spec, {})
+    *old, new = files = reading.job_files(spec, {}, same_reading=True)
     rows = {file.name: len(frame) for file, frame in zip(files, frames, strict=True)}
     first, again, other = (replay.with_sample(spec, [new], old, rows, [s]) for s in (0, 0, 1))
     found = table(first)
