@@ -133,7 +133,7 @@ fn select_keys<'a, K: Key + 'a, const L: usize>(
 /// Copies some steps of each strip of cells, which are given by their outer and inner place.
 ///
 /// Strips start an odd number of rows apart, so that they do not compete for one set of the cache.
-#[multiversion(targets("x86_64+avx2+bmi2"))]
+#[multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2+bmi2"))]
 fn gather<K: Key, const L: usize>(
     steps: &[(&[K], usize)],
     strips: &[[(usize, usize); L]],
@@ -160,7 +160,7 @@ fn gather<K: Key, const L: usize>(
 
 /// Turns values into keys, and missing ones into the highest. Of the others, returns each lane's
 /// number, and its lowest and highest.
-#[multiversion(targets("x86_64+avx2+bmi2"))]
+#[multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2+bmi2"))]
 fn keyed<K: Key, const L: usize>(
     rows: &mut [Row<K, L>],
     family: Family,
@@ -203,7 +203,7 @@ fn pivots_of(places: &[u32], n_ranks: usize) -> Option<Pivots> {
 }
 
 /// For some places in each lane's order, the key there and the next. `ends` bound the keys.
-#[multiversion(targets("x86_64+avx2+bmi2"))]
+#[multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2+bmi2"))]
 fn bisected<K: Key, const L: usize>(
     rows: &[Row<K, L>],
     ends: [[K; L]; 2],
@@ -248,7 +248,7 @@ fn bisected<K: Key, const L: usize>(
     pairs
 }
 
-#[multiversion(targets("x86_64+avx2+bmi2"))]
+#[multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2+bmi2"))]
 #[inline(never)]
 fn counted_above<K: Key, const L: usize>(
     rows: &[Row<K, L>],
@@ -266,7 +266,7 @@ fn counted_above<K: Key, const L: usize>(
     counts
 }
 
-#[multiversion(targets("x86_64+avx2+bmi2"))]
+#[multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2+bmi2"))]
 fn sort<K: Key, const L: usize>(rows: &mut [Row<K, L>]) {
     for near in rows.chunks_mut(NEAR) {
         pass(near, 8, false, sort_eight);
