@@ -290,6 +290,7 @@ class ShardedClassifier(ClassifierMixin, ShardedEstimator):  # type: ignore[misc
         In a smaller model, a class counts as renamed or merged, and fades, if the earlier model is
         sure of it for most of the rows that it gives it, at least 8, and they have other labels. A
         new class that looks just like an absent one does that too, unless you add some old rows.
+        The new name of a class that was always in doubt passes for a new class: fit afresh then.
 
         Rows that the earlier model kept are dropped, and `neighbours` keeps new ones only if they
         cover every class. A regressor relies on the sample of old rows alone.

@@ -43,9 +43,11 @@ _REAL = 0.7
 _JUDGES, _REACH = 2048, 4
 #: Among more columns, or with vectors or sparse features, made-up rows lie far from all real ones.
 _FEW_COLUMNS = 32
-#: An answer is sure from this probability. For a row of a new class, which the earlier model may
-#: well mistake, it must also reach this quantile of the right answers.
-_SURE, _SURE_QUANTILE = 0.9, 0.1
+#: An answer is sure from this probability.
+_SURE = 0.9
+#: A new label is an old class's new name only if the earlier model is as sure of this share of its
+#: rows as of all but this quantile of its right answers. A truly new class gets many doubtful ones.
+_FAMILIAR, _UNSURE = 0.8, 0.03
 
 
 class Rehearsal:
@@ -114,8 +116,9 @@ def _relabelled(real: Rows, earlier: _Earlier, shape: Shape, group: Group) -> ND
     said, chances = earlier.answers(real)
     labels = said if real.labels is None else real.labels
     is_right = said == labels
-    usual = np.quantile(chances[is_right], _SURE_QUANTILE) if is_right.any() else _SURE
-    is_sure = (chances >= _SURE) & (earlier.knows[labels] | (chances >= usual))
+    usual = np.quantile(chances[is_right], _UNSURE) if is_right.any() else _SURE
+    as_sure, each = (_class_counts(own, shape, group) for own in (labels[chances >= usual], labels))
+    is_sure = (chances >= _SURE) & (earlier.knows | (as_sure > _FAMILIAR * each))[labels]
     wrong, given = (_class_counts(own, shape, group) for own in (said[is_sure & ~is_right], said))
     return (wrong >= max(_ROWS_A_CLASS, _SCARCE * given.mean())) & (2 * wrong > given)
 
